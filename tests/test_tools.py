@@ -122,3 +122,29 @@ Figure.savefig = print_labels
 """
     stdout = run("tools/figures.py", "robustness", setup=setup).stdout
     assert stdout.strip() == "[['1', '25', '34', '34 alpha=0.5']]"
+
+
+def test_tut_tests_every_third_recording_and_keeps_the_level():
+    Path("mics").mkdir()
+    for index in range(8):
+        sf.write(f"mics/IR_{index}.wav", [400.0, 0], SAMPLE_RATE, "FLOAT")
+    Path("tut/audio").mkdir(parents=True)
+    scenes = dict.fromkeys(["a1", "a2", "a3", "a4"], "cafe/restaurant")
+    scenes |= dict.fromkeys(["b1", "b2", "b3"], "bus")
+    lines = ["audio/a0_0_10.wav\tcafe/restaurant\ta0"]  # a clip that is absent
+    for seed, (recording, scene) in enumerate(scenes.items()):
+        sf.write(f"tut/audio/{recording}_0_10.wav", make_wave("low", seed, 0.1), SAMPLE_RATE)
+        lines.insert(0, f"audio/{recording}_0_10.wav\t{scene}\t{recording}")
+    Path("tut/meta.txt").write_text("\n".join(lines) + "\n")
+    run("tools/demo_data.py", "out", "--tut=tut", "--microphones=mics")
+    assert [path.stem for path in list_clips("out", "test")] == [
+        *(f"bus-tut-b3-6-{device}" for device in "a c s4 s5 s6".split()),
+        *(f"cafe_restaurant-tut-a3-2-{device}" for device in "a s1 s4 s5 s6".split()),
+    ]
+    assert len(list_clips("out", "train")) == 10
+    original = sf.read("tut/audio/a1_0_10.wav")[0]
+    for device, gain in ("a", 1), ("b", 400):  # the second exceeds the range of integer samples
+        path = Path(f"out/audio/cafe_restaurant-tut-a1-0-{device}.wav")
+        assert_allclose(sf.read(path)[0], gain * original, atol=1e-5)
+        assert b"PEAK" not in path.read_bytes()[:100]  # that chunk holds a timestamp
+    run("tools/demo_data.py", "none", "--tut=tut", error="--microphones")

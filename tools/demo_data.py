@@ -1,6 +1,7 @@
 """Build a small multi-device dataset in TAU's layout, from synthetic or from real sounds.
 
 python tools/demo_data.py datasets/synthetic-demo
+python tools/demo_data.py datasets/tut-scenes --tut TUT-2017/ --microphones MicIRP/
 python tools/demo_data.py datasets/esc10 --esc10 ESC-10/ --microphones MicIRP/
 python tools/demo_data.py datasets/tau-airport --airport TAU-2020-MOBILE/audio/
 """
@@ -16,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 lazy import soundfile as sf
 lazy from scipy import fft, signal
+lazy from scipy.io import wavfile
 
 from features import convert_to_mono, resample
 from support import audio, cli, tables
@@ -38,7 +40,8 @@ CITIES = ("north", "south", "east")
 SEEN_DEVICES, UNSEEN_DEVICES = ["a", "b", "c"], ["s1", "s2"]
 
 # The MicIRP responses that simulate devices b to s6, if the directory has them. s4-s6 never train.
-DEVICES = ("b", "c", "s1", "s2", "s3", "s4", "s5", "s6")
+SEEN_MICROPHONES, UNSEEN_MICROPHONES = ["b", "c", "s1", "s2", "s3"], ["s4", "s5", "s6"]
+DEVICES = SEEN_MICROPHONES + UNSEEN_MICROPHONES
 MICROPHONES = (
     "beyer_m260 oktavamd57 coles_4038 sony_c37fet beyerm500stock lomo52a5m shure510c altec_670a"
 ).split()
@@ -109,40 +112,79 @@ def read_wave(path: Path) -> np.ndarray:
     return resample(convert_to_mono(samples), sample_rate, SAMPLE_RATE).astype(np.float64)
 
 
-def generate_esc10_clips(sounds: Path, microphones: Path) -> Iterator[GeneratedClip]:
-    """Yield folds 1-3 for training, on device a and one seen microphone, and 4-5 on all nine."""
+def load_responses(microphones: Path) -> dict[str, np.ndarray]:
+    """Return each device's impulse response. Device a is the recording as it is."""
 
     def get_rank(path: Path) -> int:
         name = path.stem.lower().removeprefix("ir_")
         return MICROPHONES.index(name) if name in MICROPHONES else len(MICROPHONES)
 
-    response_paths = sorted(audio.list_audio_files(microphones), key=get_rank)[: len(DEVICES)]
-    if len(response_paths) < len(DEVICES):
+    paths = sorted(audio.list_audio_files(microphones), key=get_rank)
+    if len(paths) < len(DEVICES):
         raise UserError(
-            f"{microphones} has {len(response_paths)} impulse responses; {len(DEVICES)} are needed"
+            f"{microphones} has {len(paths)} impulse responses; {len(DEVICES)} are needed"
         )
-    log(
-        ", ".join(
-            f"{device}: {path.stem}" for device, path in zip(DEVICES, response_paths, strict=True)
+    paths_by_device = dict(zip(DEVICES, paths, strict=False))
+    log(", ".join(f"{device}: {path.stem}" for device, path in paths_by_device.items()))
+    responses = {device: read_wave(path) for device, path in paths_by_device.items()}
+    return {"a": np.ones(1)} | responses
+
+
+def get_seen_devices(clip_index: int) -> list[str]:
+    """Return device a and one seen microphone, which changes from clip to clip."""
+    return ["a", SEEN_MICROPHONES[clip_index % len(SEEN_MICROPHONES)]]
+
+
+def apply_response(wave: np.ndarray, response: np.ndarray) -> np.ndarray:
+    return signal.fftconvolve(wave, response)[: len(wave)]
+
+
+def format_label(text: str) -> str:
+    return re.sub(r"\W+", "_", text).lower()
+
+
+def generate_tut_clips(root: Path, microphones: Path) -> Iterator[GeneratedClip]:
+    """Yield the clips of TUT Acoustic Scenes 2017 that exist. Every third recording of a scene is
+    in the test split, and has the unseen microphones too."""
+    responses = load_responses(microphones)
+    rows = [line.split() for line in (root / "meta.txt").read_text().splitlines()]
+    clips = sorted(row for row in rows if len(row) == 3 and (root / row[0]).is_file())
+    if not clips:
+        raise UserError(
+            f"{root / 'meta.txt'} has no line like 'audio/a001_0_10.wav residential_area a001'"
+            " whose file exists; check --tut"
         )
-    )
-    responses = {"a": np.ones(1)} | dict(zip(DEVICES, map(read_wave, response_paths), strict=True))
+    log(f"{root} has {len(clips)} clips")
+    test_recordings = set()
+    for scene in {scene for _, scene, _ in clips}:
+        recordings = sorted({recording for _, other, recording in clips if other == scene})
+        test_recordings.update(recordings[2::3])
+    for index, (name, scene, recording) in enumerate(clips):
+        wave = read_wave(root / name)
+        split = "test" if recording in test_recordings else "train"
+        for device in get_seen_devices(index) + (UNSEEN_MICROPHONES if split == "test" else []):
+            filtered = apply_response(wave, responses[device])
+            yield f"{format_label(scene)}-tut-{recording}-{index}-{device}", split, filtered
+
+
+def generate_esc10_clips(sounds: Path, microphones: Path) -> Iterator[GeneratedClip]:
+    """Yield folds 1-3 for training, on device a and one seen microphone, and 4-5 on all nine."""
+    responses = load_responses(microphones)
     clips = []
     for path in audio.list_audio_files(sounds):
         if re.fullmatch(r"[1-5]-\d+-[A-Z]", path.stem):
-            label = re.sub(r"\W+", "_", path.parent.name.lstrip("0123456789 -")).lower()
-            clips.append((label, path))
+            clips.append((format_label(path.parent.name.lstrip("0123456789 -")), path))
     if not clips:
         raise UserError(
             f"{sounds} has no files like '001 - Dog bark/1-100032-A.ogg'; check --esc10"
         )
-    for number, (label, path) in enumerate(sorted(clips)):
+    for index, (label, path) in enumerate(sorted(clips)):
         fold, origin, _ = path.stem.split("-")
         wave = np.resize(read_wave(path), SAMPLE_COUNT) / 16  # headroom for the microphones' gain
         split = "train" if fold in "123" else "test"
-        for device in ["a", DEVICES[number % 5]] if split == "train" else responses:
-            filtered = signal.fftconvolve(wave, responses[device])[:SAMPLE_COUNT]
-            yield f"{label}-freesound-{origin}-{number}-{device}", split, filtered
+        for device in get_seen_devices(index) if split == "train" else responses:
+            filtered = apply_response(wave, responses[device])
+            yield f"{label}-freesound-{origin}-{index}-{device}", split, filtered
 
 
 def generate_airport_clips(audio_directory: Path) -> Iterator[GeneratedClip]:
@@ -164,7 +206,16 @@ def generate_airport_clips(audio_directory: Path) -> Iterator[GeneratedClip]:
         yield f"{city}_{location}-{city}-{location}_{segment}-0-{device}", split, read_wave(path)
 
 
-def write_dataset(root: Path, clips: Iterable[GeneratedClip]) -> None:
+def encode_wave(wave: np.ndarray, is_float: bool) -> bytes:
+    buffer = io.BytesIO()  # libsndfile would hide a full disk behind its own error
+    if is_float:  # libsndfile would add a timestamp, and so change the dataset's digest
+        wavfile.write(buffer, SAMPLE_RATE, wave.astype(np.float32))
+    else:
+        sf.write(buffer, wave.clip(-1, 1), SAMPLE_RATE, "PCM_24", format="WAV")
+    return buffer.getvalue()
+
+
+def write_dataset(root: Path, clips: Iterable[GeneratedClip], is_float: bool = False) -> None:
     """Write the clips, then their tables. A directory that has the tables is left unchanged."""
     paths = {"train": root / "evaluation_setup/fold1_train.csv"}
     paths["test"] = root / "evaluation_setup/fold1_evaluate.csv"
@@ -174,9 +225,7 @@ def write_dataset(root: Path, clips: Iterable[GeneratedClip]) -> None:
     rows = {split: [["filename", "scene_label"]] for split in paths}
     log(f"writing {root}")
     for name, split, wave in clips:
-        buffer = io.BytesIO()  # libsndfile would hide a full disk behind its own error
-        sf.write(buffer, wave.clip(-1, 1), SAMPLE_RATE, "PCM_24", format="WAV")
-        (root / "audio" / f"{name}.wav").write_bytes(buffer.getvalue())
+        (root / "audio" / f"{name}.wav").write_bytes(encode_wave(wave, is_float))
         rows[split].append([f"audio/{name}.wav", name.split("-")[0]])
     for split, path in paths.items():
         write_atomically(path, tables.format_csv(rows[split], "\t").encode())
@@ -185,19 +234,24 @@ def write_dataset(root: Path, clips: Iterable[GeneratedClip]) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("out", type=Path, help="the directory to create")
-    parser.add_argument("--esc10", type=Path, metavar="DIR", help="ESC-10, a directory per class")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--tut", type=Path, metavar="DIR", help="TUT Acoustic Scenes 2017, with its meta.txt")
+    add("--esc10", type=Path, metavar="DIR", help="ESC-10, a directory per class")
+    add("--airport", type=Path, metavar="DIR", help="TAU 2020 Mobile's audio/")
     parser.add_argument("--microphones", type=Path, metavar="DIR", help="impulse responses")
-    parser.add_argument("--airport", type=Path, metavar="DIR", help="TAU 2020 Mobile's audio/")
     args = parser.parse_args(argv)
-    if bool(args.esc10) != bool(args.microphones):
-        raise UserError("--esc10 and --microphones go together; give both or neither")
-    if args.airport:
-        clips = generate_airport_clips(args.airport)
+    if bool(args.tut or args.esc10) != bool(args.microphones):
+        raise UserError("--microphones goes with --tut or --esc10; give both or neither")
+    if args.tut:
+        clips = generate_tut_clips(args.tut, args.microphones)
     elif args.esc10:
         clips = generate_esc10_clips(args.esc10, args.microphones)
+    elif args.airport:
+        clips = generate_airport_clips(args.airport)
     else:
         clips = generate_synthetic_clips()
-    write_dataset(args.out, clips)
+    # TUT's recordings are too quiet to be scaled down, so floats give the microphones headroom.
+    write_dataset(args.out, clips, is_float=bool(args.tut))
 
 
 if __name__ == "__main__":
