@@ -89,15 +89,14 @@ def select_split(clips: list[Clip], split: str) -> list[Clip]:
     return [clip for clip in clips if clip.split == split]
 
 
-def select_run_clips(dataset_name: str, clips: list[Clip], validate: bool) -> list[Clip]:
-    """Return the clips that one run trains on and scores. With `validate`, the validation clips
-    form its "test" split, and no real test clip is returned."""
-    train, val = select_split(clips, "train"), select_split(clips, "val")
-    if not validate:
-        return train + select_split(clips, "test")
-    if not val:
-        train, val = hold_out_clips(dataset_name, train)
-    return train + [clip._replace(split="test") for clip in val]
+def select_run_clips(dataset_name: str, clips: list[Clip], settings: Settings) -> list[Clip]:
+    """Return the clips that one run trains on and scores. With settings.validate, the validation
+    clips form its "test" split, and no real test clip is returned."""
+    train = select_split(clips, "train")
+    test = select_split(clips, "val" if settings.validate else "test")
+    if settings.validate and not test:
+        train, test = hold_out_clips(dataset_name, train)
+    return train + [clip._replace(split="test") for clip in test]
 
 
 def hold_out_clips(dataset_name: str, clips: list[Clip]) -> tuple[list[Clip], list[Clip]]:

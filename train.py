@@ -134,7 +134,8 @@ def fit(
     run_steps = settings.epochs * steps
     hardware = devices.select_hardware(segments.device, settings.precision, options.eager)
     torch.manual_seed(settings.seed)
-    model = models.build(settings, segments.inputs, segments.classes, len(segments.domain_names))
+    domain_count = len(segments.domain_names)
+    model = models.build(settings, segments.inputs, segments.class_count, domain_count)
     mean, scale = data.compute_normalisation(segments.statistics, segments.frame_counts, settings)
     model.mean, model.scale = torch.tensor(mean).float(), torch.tensor(scale).float()
     log(f"{describe_cost(model)}; training in {hardware.precision}")

@@ -76,6 +76,7 @@ class CompiledStep:
 
         start_time = time.perf_counter()
         autograd_config.force_non_lazy_backward_lowering = True  # Fail here, not in backward().
+        autograd_config.backward_pass_autocast = "off"  # fit calls backward() outside autocast.
         inductor_config.triton.cudagraph_dynamic_shape_rerecord_limit = MAX_GRAPH_COUNT
         torch.compiler.reset()  # Release the graphs of earlier runs; the disk cache remains.
         if self.should_rewrite:

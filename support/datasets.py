@@ -100,7 +100,7 @@ class Dataset:
 
     def select_clips(self, settings: Settings) -> Self:
         """Return the subset that a run with these settings trains on and scores."""
-        clips = sort_clips(data.select_run_clips(self.name, self.clips, settings.validate))
+        clips = sort_clips(data.select_run_clips(self.name, self.clips, settings))
         for split in ["train"] if settings.all_clips else ["train", "test"]:
             if not data.select_split(clips, split):
                 raise UserError(f"{self.path} has no {split} clips; add some to that split")

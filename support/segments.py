@@ -28,7 +28,8 @@ class Segments:
         """`dataset` has only the run's clips, as Dataset.select_clips returns them."""
         self.device = device
         self.components = data.select_components(entry.segment_shape[0], settings)
-        self.inputs, self.classes = len(self.components), len(dataset.classes)
+        self.inputs = len(self.components)
+        self.class_count = len(dataset.classes)
         self.shape = (self.inputs, *entry.segment_shape[1:])
 
         clip_segments = []  # one memory-mapped (segments, components, bands, frames) per clip

@@ -25,6 +25,7 @@ from numpy.testing import assert_array_equal
 
 import data
 from data import Clip, mark_seen, select_split
+from systems import Settings
 
 CLIP = "audio/high-lyon-0-0-a.wav"
 
@@ -235,7 +236,9 @@ def test_validation_holds_out_a_fifth_of_the_locations_and_one_domain(field):
         for device in "abc" if index % 3 else "ab":
             scene = f"scene{index // 25}"
             clips.append(Clip(f"{index}{device}", scene, "train", device, city, f"{city}-{index}"))
-    run_clips = data.select_run_clips(field, [*clips, Clip("x", "scene0", "test")], validate=True)
+    run_clips = data.select_run_clips(
+        field, [*clips, Clip("x", "scene0", "test")], Settings(validate=True)
+    )
     train, val = select_split(run_clips, "train"), select_split(run_clips, "test")
     assert not {clip.location for clip in train} & {clip.location for clip in val}
     assert {clip.name for clip in train + val} <= {clip.name for clip in clips}
@@ -244,7 +247,7 @@ def test_validation_holds_out_a_fifth_of_the_locations_and_one_domain(field):
     assert unseen == {"c" if field == "device" else "prague"}
     if field == "device":
         assert len({clip.location for clip in val}) == 20 and len({clip.label for clip in val}) == 4
-    assert set(data.select_run_clips(field, clips[::-1], validate=True)) == set(run_clips)
+    assert set(data.select_run_clips(field, clips[::-1], Settings(validate=True))) == set(run_clips)
 
 
 def test_one_clip_without_a_device_leaves_only_the_overall_accuracy(toy):
