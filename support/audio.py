@@ -33,10 +33,13 @@ IGNORED_NAMES = {"__macosx", "$recycle.bin", "system volume information", "lost+
 # libsndfile opens a truncated file without an error, but reports it in its log.
 SIZE_MISMATCH_PATTERN = r"(?:data|SSND|Data Size|Riff size|riff) +: (\d+) \(should be (\d+)\)"
 TRUNCATED_OGG_PATTERN = r"(?s)lacks an end-of-stream bit.*Junk after the last page"
-PLACEHOLDER_SIZES = {"2130706440", "2147479552", "2147483647", "2147483648", "4294967295"}
+PLACEHOLDER_SIZES = (0x7F000008, 0x7FFFF000, 2**31, 2**32)  # from a pipe, then rounded down
 UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's frame count if the header has none
-TAG_HEADER_PATTERN = rb"(?s)\0?(?!RIFF|FORM|OggS)(?:APETAGEX....|[\w ]{4})(....)"  # name, size
-TOLERATED_BYTES = 256  # missing or left over, as from a header counted twice or an ID3v1 tag
+CHUNK_HEADER_PATTERN = rb"(?s)\0?(?!RIF|FORM|OggS)[\w ]{4}(?:\0{4}(?=\0))?(....)"  # name, size
+TEXT_TAG_PATTERN = rb"(?s)LYRICSBEGIN.*?LYRICS(?:200|END)|TAG.{125}"  # Lyrics3, ID3v1
+STREAM_HEADER_PATTERN = rb'fLaC\0\0\0"|OggS\0\x02'
+READ_AHEAD_BYTES = 2**13  # of the FLAC and Ogg decoders, past the end of a stream
+TOLERATED_BYTES = 256  # missing or left over, as from a header counted twice
 
 
 def is_ignored(name: str) -> bool:
@@ -52,11 +55,11 @@ def list_directory(directory: Path) -> list[Path]:
 
 def list_audio_files(directory: Path, visited: dict[Path, Path] | None = None) -> list[Path]:
     """Return the audio files and broken links below `directory`, recursively."""
-    target, visited = directory.resolve(), visited or {}
-    if visited and directory.parent.resolve().is_relative_to(target):
-        raise UserError(f"{directory} is a link to a directory above it; delete the link")
-    if target in visited:
-        raise UserError(f"{directory} and {visited[target]} are one directory; delete the link")
+    target = directory.resolve()
+    visited = visited or {}
+    if visited and (target in visited or directory.parent.resolve().is_relative_to(target)):
+        other = visited.get(target, target)
+        raise UserError(f"{directory} and {other} are one directory; delete the link")
     visited[target] = directory
     paths = []
     for path in list_directory(directory):
@@ -99,12 +102,14 @@ def decode_file(file: BinaryIO, max_minutes: float) -> Iterator[Block]:
     descriptor = os.dup(file.fileno()) if is_duplicate else file.fileno()
     with soundfile.SoundFile(descriptor, closefd=is_duplicate) as sound:
         sound.seekable = lambda: False  # soundfile's seek after each read corrupts MP3 decoding
-        sample_rate, sample_count, open_log = sound.samplerate, 0, sound.extra_info
+        sample_rate = sound.samplerate
+        open_log = sound.extra_info
         if sample_rate > MAX_SAMPLE_RATE:
             raise UserError(f"{file.name} has {sample_rate} Hz; resample it to at most 768 kHz")
         # Without a Xing or Info frame, the length of MP3 data is only libsndfile's estimate.
         is_estimate = sound.subtype.startswith("MPEG") and not re.search(b"Xing|Info", header)
         expected_count = 0 if is_estimate or sound.frames == UNKNOWN_LENGTH else sound.frames
+        sample_count = 0
         while True:
             read_count = min(BLOCK_SAMPLES, sound.frames - sample_count)
             samples = sound.read(read_count, "float32", always_2d=True)
@@ -119,14 +124,13 @@ def decode_file(file: BinaryIO, max_minutes: float) -> Iterator[Block]:
 
     is_truncated = sample_count < expected_count - 0.02 * sample_rate
     for header_size, actual_size in re.findall(SIZE_MISMATCH_PATTERN, open_log):
-        if header_size not in PLACEHOLDER_SIZES:
+        if not any(0 <= size - int(header_size) < TOLERATED_BYTES for size in PLACEHOLDER_SIZES):
             is_truncated |= int(header_size) - int(actual_size) > TOLERATED_BYTES
     if sound.format == "OGG":
         is_truncated |= not expected_count or bool(re.search(TRUNCATED_OGG_PATTERN, open_log))
     if is_truncated:
         raise EOFError("is truncated")
-    end = os.fstat(file.fileno()).st_size
-    if end - skip_trailing_tags(file, end) > max(TOLERATED_BYTES, (end - start) / 10):
+    if has_undecoded_data(file, start):
         raise EOFError(f"has undecodable data after {sample_count / sample_rate:.1f} s")
     if not sample_count:
         raise UserError(f"{file.name} is empty; restore it or leave it out")
@@ -134,30 +138,36 @@ def decode_file(file: BinaryIO, max_minutes: float) -> Iterator[Block]:
 
 def skip_id3_tag(file: BinaryIO) -> tuple[int, bytes]:
     """Seek past a leading ID3 tag and its zero padding. Return that offset and 64 bytes from it."""
-    offset, header = file.seek(0), file.read(64)
+    file.seek(0)
+    header = file.read(64)
     if header.startswith(b"ID3"):
         file.seek(get_tag_size(header))
         header = file.read(2**20).lstrip(b"\0")
-        offset = file.tell() - len(header)
-    return file.seek(offset), header[:64]
+    return file.seek(-len(header), os.SEEK_CUR), header[:64]
 
 
-def skip_trailing_tags(file: BinaryIO, end: int) -> int:
-    """Return the offset after any metadata that follows the position where decoding stopped."""
+def has_undecoded_data(file: BinaryIO, start: int) -> bool:
+    """Return whether anything but tags and padding follows the stream that begins at `start`."""
     offset = file.tell()
-    while (tag_size := get_tag_size(file.read(32))) and offset + tag_size <= end:
-        offset = file.seek(offset + tag_size)
-    return offset
+    window_start = file.seek(max(start + 1, offset - READ_AHEAD_BYTES))
+    has_second_stream = re.search(STREAM_HEADER_PATTERN, file.read(offset - window_start))
+    tail = file.read(2**26)
+    while 0 < (tag_size := get_tag_size(tail[:32])) <= len(tail):
+        tail = tail[tag_size:]
+    body, is_ape_tag, footer = tail.rpartition(b"APETAGEX")
+    if is_ape_tag:  # bytes 4 to 7 of the footer hold the size
+        tail = body[: -int.from_bytes(footer[4:8], "little")] + footer
+    tail = re.sub(TEXT_TAG_PATTERN, b"", tail).translate(None, delete=b"\0\xff")
+    return bool(has_second_stream or len(tail) > TOLERATED_BYTES or file.read(1))
 
 
 def get_tag_size(header: bytes) -> int:
-    """Return the size of the ID3 tag, APE tag or RIFF chunk that starts with `header`, or 0."""
+    """Return the size of the ID3v2 tag or the chunk that starts with `header`, or 0."""
+    if chunk := re.match(CHUNK_HEADER_PATTERN, header):
+        return chunk.end() + min(int.from_bytes(chunk[1], "little"), int.from_bytes(chunk[1]))
     if header.startswith(b"ID3"):  # bytes 6 to 9 hold the size, 7 bits each
         return 10 + sum(byte << 7 * index for index, byte in enumerate(header[9:5:-1]))
-    tag = re.match(TAG_HEADER_PATTERN, header)
-    if not tag:
-        return 0
-    return tag.end() + min(int.from_bytes(tag[1], "little"), int.from_bytes(tag[1], "big"))
+    return 0
 
 
 def convert_to_block(wave: np.ndarray, sample_rate: int) -> Block:
@@ -189,6 +199,7 @@ def split_chunks(blocks: Iterable[Block], seconds: float, min_seconds: float) ->
             end = len(samples) - len(samples) % chunk_length
             for start in range(0, end, chunk_length):
                 yield samples[start : start + chunk_length], sample_rate
-            buffer, is_only_chunk = [samples[end:]], False
+            buffer = [samples[end:]]
+            is_only_chunk = False
     if is_only_chunk or sum(map(len, buffer)) > min_seconds * sample_rate:
         yield np.concatenate(buffer), sample_rate

@@ -16,6 +16,8 @@ from support.utils import UserError
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 3 * SAMPLE_RATE)
 COVER_ART = np.random.default_rng(1).bytes(100_000)
+ID3V1_TAG = b"TAG" + b"title".ljust(125)
+LYRICS3_TAG = b"LYRICSBEGINLYR03000" + 1000 * b"la " + b"003019LYRICS200"
 FORMATS = ["WAV", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "OGG", "MP3"]
 
 
@@ -39,6 +41,11 @@ def make_ape_tag(body):
     return header + body + header
 
 
+def set_aiff_size(size):
+    start, name, rest = encode("AIFF").partition(b"SSND")
+    return start + name + struct.pack(">I", size) + rest[4:]
+
+
 def wrap_in_wav(mp3):
     """Return a WAV file whose data is MPEG frames without a count, as old recorders wrote."""
     mp3 = mp3[mp3.index(b"\xff\xfb", 4) :]  # from the second frame on
@@ -60,6 +67,8 @@ COMPLETE_FILES = {format: lambda format=format: encode(format) for format in FOR
     "size counts the header": lambda: set_data_size(2 * len(NOISE) + 44),
     "placeholder size": lambda: set_data_size(0xFFFFFFFF),
     "sox's placeholder": lambda: set_data_size(0x7FFFF000),
+    "placeholder rounded to 24-bit samples": lambda: set_data_size(0x7FFFEFFF),
+    "rounded placeholder in AIFF": lambda: set_aiff_size(0x7F000007),
     "RF64 with no count": lambda: encode("RF64")[:36] + bytes(8) + encode("RF64")[44:],
     "FLAC with no length": lambda: clear_length(encode("FLAC")),
     "tag after FLAC": lambda: encode("FLAC") + b"TAG" + bytes(125),
@@ -70,6 +79,11 @@ COMPLETE_FILES = {format: lambda format=format: encode(format) for format in FOR
     "padding after the tag": lambda: make_id3_tag(bytes(100)) + bytes(3000) + encode("MP3"),
     "ID3 after MP3": lambda: encode("MP3") + make_id3_tag(COVER_ART),
     "cover after MP3": lambda: encode("MP3") + make_ape_tag(COVER_ART),
+    "cover after FLAC": lambda: encode("FLAC") + make_ape_tag(COVER_ART),
+    "three tags": lambda: encode("MP3") + make_ape_tag(COVER_ART) + LYRICS3_TAG + ID3V1_TAG,
+    "zero padding": lambda: encode("MP3") + bytes(100_000),
+    "chunk after AIFF": lambda: encode("AIFF") + b"ID3 " + struct.pack(">I", 999) + COVER_ART[:999],
+    "chunk after CAF": lambda: encode("CAF") + b"ovvw" + struct.pack(">Q", 999) + COVER_ART[:999],
 }
 
 
@@ -99,6 +113,7 @@ PARTLY_READABLE_FILES = {
     "chained Ogg": lambda: encode("OGG") + encode("OGG"),
     "joined WAV": lambda: encode("WAV") + encode("WAV"),
     "stale size": lambda: set_data_size(2 * SAMPLE_RATE),
+    "stale size by 2%": lambda: set_data_size(2 * len(NOISE) - 5000),
     "never finalised": lambda: set_data_size(0),
     "variable rate": encode_vbr_without_frame_count,
     "m4a": lambda: b"\0\0\0\x18ftypM4A " + COVER_ART,
@@ -114,6 +129,16 @@ for format in FORMATS:
 def test_partly_readable_file_is_refused_with_an_ffmpeg_command(kind):
     with pytest.raises(UserError, match=r"it's; x.m4a[^\n]*ffmpeg .*-i '.*it'\"'\"'s; x.m4a' "):
         read_duration(PARTLY_READABLE_FILES[kind](), "it's; x.m4a")
+
+
+@pytest.mark.parametrize("separator", [b"", ID3V1_TAG], ids=["adjacent", "after a tag"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_short_appended_recording_is_read_or_refused(format, separator):
+    content = encode(format) + separator + encode(format, NOISE[: SAMPLE_RATE // 20])
+    try:
+        assert read_duration(content) >= 3.05
+    except UserError as error:
+        assert "ffmpeg" in str(error)
 
 
 @pytest.mark.parametrize(
