@@ -1,20 +1,18 @@
 """The feature cache: finding an entry, extracting its missing shards, and evicting others.
 
-KEY-N.f16 is shard N of an entry: its clips' float16 segments, then their float32 statistics. KEY is
-FEATURE-AUDIO_DIGEST-CODE_DIGEST. A metadata file, *.json, has the source and the fingerprint of one
-version of the code, and under "stem" the key of the shards that this version produces.
+KEY-N.f16 is shard N of an entry: its clips' float16 segments, their float32 statistics and, since
+format 5, a checksum. KEY is FEATURE-AUDIO_DIGEST-CODE_DIGEST. A metadata file, *.json, has the
+source and the fingerprint of one version of the code, and under "stem" the key of its shards.
 """
 
 import glob
 import json
 import math
 import os
-import re
-import shutil
-from collections.abc import Collection
+import time
+import zlib
 from contextlib import suppress
 from functools import partial
-from itertools import batched
 from pathlib import Path
 from urllib.parse import quote
 lazy from concurrent.futures import ProcessPoolExecutor
@@ -28,10 +26,14 @@ from support.datasets import Dataset
 from support.utils import GB, UserError, log
 from systems import Settings
 
-FORMAT_VERSION = 4
+type Shard = tuple[np.ndarray, np.ndarray]  # segments, and (clips, 3, components, bands) statistics
+
+FORMAT_VERSION = 5
+CHECKSUM_BYTES = 4
 CLIPS_PER_SHARD = 2048  # about 1 GB, which is the most that a crash can lose
-SHARD_PATTERN = re.compile(r".*-[0-9a-f]{16}-\d+\.f16")
+SHARD_GLOB = f"*-{16 * '[0-9a-f]'}-[0-9]*.f16"
 RESERVED_DISK_BYTES = GB  # kept free for run directories
+MAX_WRITE_ATTEMPTS = 3  # per shard
 CLIPS_PER_FSYNC = 128  # so that the disk writes while the workers compute
 
 
@@ -39,27 +41,29 @@ class CacheEntry:
     """One feature of one dataset's audio, in all the versions that the cache has."""
 
     def __init__(self, dataset: Dataset, settings: Settings, directory: Path):
-        self.dataset, self.directory = dataset, directory
+        self.dataset = dataset
+        self.directory = directory
         self.feature = extraction.Feature(dataset.sample_rate, settings.feature, settings.size)
         segments, statistics = extraction.extract_test_signal(self.feature)
         self.fingerprint = extraction.compute_fingerprint(segments)
-        self.segment_shape, self.statistics_shape = segments.shape[1:], statistics.shape
+        self.segment_shape = segments.shape[1:]
+        self.statistics_shape = statistics.shape
 
         # These arrays have one element per clip, in the order of dataset.cache_order.
         lengths = [dataset.audio_info[name].sample_count for name in dataset.cache_order]
-        self.frame_counts = np.array(
-            [features.count_frames(n, dataset.sample_rate) for n in lengths]
-        )
+        frame_counts = [features.count_frames(length, dataset.sample_rate) for length in lengths]
+        self.frame_counts = np.array(frame_counts)
         self.segment_counts = np.ceil(self.frame_counts / segments.shape[-1]).astype(np.int64)
         self.clip_bytes = self.segment_counts * segments[0].nbytes + 4 * statistics.size
-        shards = batched(range(len(lengths)), CLIPS_PER_SHARD, strict=False)
-        self.shard_clips = [list(clip_indices) for clip_indices in shards]
+        shard_starts = range(0, len(lengths), CLIPS_PER_SHARD)
+        self.shard_clips = np.split(np.arange(len(lengths)), shard_starts[1:])
 
         self.prefix = f"{quote(settings.feature, '')}{settings.size or ''}-{dataset.audio_digest}"
         self.key = ""  # of the current code's version; write_metadata assigns it if there is none
         self.changed_files: list[str] = []  # since the last other version
         self.incompatible_keys: set[str] = set()  # versions with another fingerprint
         self.read_metadata()
+        self.mark_used()
 
     @snapshots.ignore_reads()
     def read_metadata(self) -> None:
@@ -88,13 +92,20 @@ class CacheEntry:
     def get_shard_path(self, key: str, index: int) -> Path:
         return self.directory / f"{key}-{index}.f16"
 
+    def mark_used(self) -> None:
+        """Update the shards' modification times, so that they are evicted last."""
+        for index in range(len(self.shard_clips)):
+            with suppress(OSError):  # the shard is missing or read-only
+                os.utime(self.get_shard_path(self.key, index))
+
     def list_missing_shards(self, key: str) -> list[int]:
         """Return the indices of the shards that are absent or have the wrong size."""
-        indices = []
+        indices = list(range(len(self.shard_clips)))
         for index, clips in enumerate(self.shard_clips):
-            path = self.get_shard_path(key, index)
-            if not path.exists() or path.stat().st_size != self.clip_bytes[clips].sum():
-                indices.append(index)
+            with suppress(FileNotFoundError):
+                size = self.get_shard_path(key, index).stat().st_size
+                if size - self.clip_bytes[clips].sum() in (0, CHECKSUM_BYTES):
+                    indices.remove(index)
         return indices
 
     def list_complete_keys(self) -> list[str]:
@@ -104,82 +115,117 @@ class CacheEntry:
         return [key for key in keys if not self.list_missing_shards(key)]
 
     @snapshots.ignore_reads()
-    def map_shard(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the shard's memory-mapped segments and its (clips, 3, components, bands)."""
-        path = self.get_shard_path(self.key, index)
-        with utils.allow_read_only():
-            os.utime(path)  # eviction is by modification time
-        shape = (self.segment_counts[self.shard_clips[index]].sum(), *self.segment_shape)
-        segments = np.asarray(np.memmap(path, np.float16, "r", shape=shape))
-        statistics = np.fromfile(path, np.float32, offset=segments.nbytes)
-        return segments, statistics.reshape(-1, *self.statistics_shape)
+    def map_shard(self, index: int) -> Shard | None:
+        """Map and verify a shard, which then outlives eviction. None: it is missing or damaged."""
+        clips = self.shard_clips[index]
+        segments_shape = (self.segment_counts[clips].sum(), *self.segment_shape)
+        statistics_shape = (len(clips), *self.statistics_shape)
+        with suppress(FileNotFoundError, ValueError, TypeError):  # missing, empty or too short
+            content = np.memmap(self.get_shard_path(self.key, index), mode="r")
+            segments = np.ndarray(segments_shape, np.float16, content)
+            statistics = np.ndarray(statistics_shape, np.float32, content, segments.nbytes)
+            checksum = zlib.crc32(statistics, zlib.crc32(sum_segments(segments)))
+            stored_checksum = content[segments.nbytes + statistics.nbytes :].tobytes()
+            if stored_checksum in (b"", checksum.to_bytes(CHECKSUM_BYTES)):
+                return segments, statistics
+        return None
 
 
-def prepare_entry(
-    entry: CacheEntry, options: Options, protected_entries: Collection[CacheEntry] = ()
-) -> None:
-    """Make `entry` complete, without evicting `protected_entries`."""
-    missing_shards = entry.list_missing_shards(entry.key)
-    if not missing_shards:
-        return
+def sum_segments(segments: np.ndarray) -> np.ndarray:
+    """Sum each segment's 32-bit words. A CRC of these sums is 8 times faster than of the bytes."""
+    rows = segments.reshape(len(segments), -1)
+    return rows[:, : rows.shape[1] // 2 * 2].view(np.uint32).sum(axis=1, dtype=np.uint32)
+
+
+def prepare_entry(entry: CacheEntry, options: Options, *protected: CacheEntry) -> list[Shard]:
+    """Return the shards, extracting missing or damaged ones without evicting `protected`."""
+    shards = [entry.map_shard(index) for index in range(len(entry.shard_clips))]
+    missing_indices = [index for index, shard in enumerate(shards) if not shard]
+    if not missing_indices:
+        return [shard for shard in shards if shard]
+    missing_path = entry.get_shard_path(entry.key, missing_indices[0])
     if not entry.dataset.has_audio:
-        return keep_other_version(entry, options)
+        keep_other_version(entry, options, missing_path)
+        return prepare_entry(entry, options._replace(keep=False, keep_features=False))
 
-    clips = [clip for index in missing_shards for clip in entry.shard_clips[index]]
-    protected_keys = {other.key for other in [entry, *protected_entries] if other.key}
+    clips = [clip for index in missing_indices for clip in entry.shard_clips[index]]
+    protected_keys = {other.key for other in [entry, *protected] if other.key}
     evict_shards(entry.directory, entry.clip_bytes[clips].sum(), options.cache_gb, protected_keys)
     message = f"extracting {entry.feature} from {len(clips)} clips"
-    if entry.changed_files and not entry.key:
+    if entry.key:
+        message += f", as {missing_path} is missing or damaged"
+    elif entry.changed_files:
         message += f", as the code has changed ({', '.join(entry.changed_files)})"
     log(message)
 
+    start_time = time.time()  # a temporary file that stays older than this is abandoned
     worker_count = extraction.count_workers(int(entry.frame_counts.max()))
     with extraction.start_workers(worker_count) as pool:
         entry.write_metadata(extraction.get_verified_snapshot(pool, worker_count, entry.feature))
-        for index in entry.list_missing_shards(entry.key):
+        for index in missing_indices:
+            shards[index] = entry.map_shard(index) or extract_shard(entry, index, pool)
+    utils.delete_abandoned_files(entry.directory, "*.f16", time.time() - start_time)
+    return [shard for shard in shards if shard]
+
+
+def extract_shard(entry: CacheEntry, index: int, pool: ProcessPoolExecutor) -> Shard:
+    """Write and map a shard. Start again if a concurrent process deletes the file meanwhile."""
+    for _ in range(MAX_WRITE_ATTEMPTS):
+        with suppress(FileNotFoundError):
             write_shard(entry, index, pool)
+        if shard := entry.map_shard(index):
+            return shard
+    raise UserError(f"{entry.directory} loses or damages new shards; name another with --cache")
 
 
 def write_shard(entry: CacheEntry, index: int, pool: ProcessPoolExecutor) -> None:
-    """Have the workers write the shard's segments, then append the statistics that they return."""
-    dataset, clips = entry.dataset, entry.shard_clips[index]
-    directory, tasks, offset = datasets.get_audio_directory(dataset.path), [], 0
-    for clip in clips:
-        shape = (int(entry.segment_counts[clip]), *entry.segment_shape)
-        tasks.append((directory / dataset.cache_order[clip], offset, shape))
-        offset += 2 * math.prod(shape)
+    """Write the shard in sequence, as some network mounts require."""
+    clips = entry.shard_clips[index].tolist()
+    directory = datasets.get_audio_directory(entry.dataset.path)
+    paths = [directory / entry.dataset.cache_order[clip] for clip in clips]
+    extract = partial(extraction.extract_clip, entry.feature)
+    outputs = extraction.map_in_workers(pool, extract, paths, chunk_size=4)
+    outputs = utils.show_progress(outputs, "extracting", len(entry.clip_bytes), "clip", clips[0])
+    shard_statistics = bytearray()
+    checksum = 0
     with utils.open_atomically(entry.get_shard_path(entry.key, index)) as file:
-        extract = partial(extraction.extract_clip, entry.feature, file.name)
-        outputs = extraction.map_in_workers(pool, extract, tasks, chunk_size=4)
-        statistics, total = [], len(entry.clip_bytes)
-        for output in utils.show_progress(outputs, "extracting", total, "clip", clips[0]):
-            statistics.append(output)
-            if len(statistics) % CLIPS_PER_FSYNC == 0:
+        for clip, path, (segments, statistics) in zip(clips, paths, outputs, strict=True):
+            expected_shape = (int(entry.segment_counts[clip]), *entry.segment_shape)
+            source = f"feature {entry.feature} of {path}"
+            if segments.shape != expected_shape:
+                raise UserError(f"{source} has shape {segments.shape}; expected {expected_shape}")
+            if not np.abs(statistics[1:]).max() < np.finfo(np.float16).max:
+                raise UserError(f"{source} is not finite in float16; see features.py")
+            file.write(segments.tobytes())
+            checksum = zlib.crc32(sum_segments(segments), checksum)
+            shard_statistics += statistics.astype(np.float32).tobytes()
+            if (clip + 1) % CLIPS_PER_FSYNC == 0:
                 os.fsync(file.fileno())
-        file.seek(offset)
-        file.write(np.array(statistics, np.float32).tobytes())
+        checksum = zlib.crc32(shard_statistics, checksum)
+        file.write(shard_statistics + checksum.to_bytes(CHECKSUM_BYTES))
 
 
-def keep_other_version(entry: CacheEntry, options: Options) -> None:
+def keep_other_version(entry: CacheEntry, options: Options, missing_path: Path) -> None:
     """Implement --keep-features: without the audio, use the shards that other code produced."""
-    keys = [key for key in entry.list_complete_keys() if key not in entry.incompatible_keys]
+    keys = sorted({*entry.list_complete_keys()} - {entry.key, *entry.incompatible_keys})
     if len(keys) == 1 and (options.keep or options.keep_features):
         entry.key = keys[0]
         log(f"keeping feature {entry.feature}, which other code extracted")
         with extraction.start_workers(1) as pool, utils.allow_read_only():
             entry.write_metadata(extraction.get_verified_snapshot(pool, 1, entry.feature))
         return
+    reason = f"{entry.directory} lacks the feature {entry.feature} as features.py now defines it"
     hint = "restore the audio"
     if entry.dataset.name in datasets.TAU_TITLES:
         hint += f" with `python tools/download.py {entry.dataset.name}`"
+    if entry.key:
+        reason = f"{missing_path} is missing or damaged"
+        hint = f"copy that file again, or {hint}"
     if len(keys) == 1:
         hint = f"add --keep-features to use the version that other code extracted, or {hint}"
     elif keys:
         hint = f"for --keep-features, leave only one of {' and '.join(keys)}, or {hint}"
-    raise UserError(
-        f"{entry.directory} lacks the feature {entry.feature} as features.py now defines it, and"
-        f" the audio of {entry.dataset.path} is missing; {hint}"
-    )
+    raise UserError(f"{reason}, and the audio of {entry.dataset.path} is missing; {hint}")
 
 
 def prepare_entries(entries: list[CacheEntry], options: Options) -> None:
@@ -193,7 +239,7 @@ def prepare_entries(entries: list[CacheEntry], options: Options) -> None:
             f" {options.cache_gb:g} GB; add --cache-gb {required_gb}, or prepare fewer systems"
         )
     for entry in entries:
-        prepare_entry(entry, options, entries)
+        prepare_entry(entry, options, *entries)
         size = f"{entry.clip_bytes.sum() / GB:.3g} GB"
         log(f"{entry.directory} has the feature {entry.feature} of {entry.dataset.name} ({size})")
 
@@ -201,27 +247,25 @@ def prepare_entries(entries: list[CacheEntry], options: Options) -> None:
 @snapshots.ignore_reads()
 def list_irreplaceable_digests(directory: Path) -> set[str]:
     """Return the audio digests whose features could not be extracted again."""
-    digests, replaceable_digests = set(), set()
-    for manifest in datasets.load_manifests(directory):
-        digests.add(manifest["audio_key"])
+    manifests = datasets.load_manifests(directory)
+    digests = {manifest["audio_key"] for manifest in manifests}
+    for manifest in manifests:
         audio_directory = datasets.get_audio_directory(Path(manifest["source"]))
         if all(os.path.exists(os.path.join(audio_directory, name)) for name in manifest["audio"]):
-            replaceable_digests.add(manifest["audio_key"])
-    return digests - replaceable_digests
+            digests.discard(manifest["audio_key"])
+    return digests
 
 
 def evict_shards(
     directory: Path, required_bytes: int, limit_gb: float, protected_keys: set[str]
 ) -> None:
     """Delete the least recently used shards until `required_bytes` fit the limit and the disk."""
-    directory.mkdir(parents=True, exist_ok=True)
     utils.delete_abandoned_files(directory, "*.f16", timeout_seconds=3600)
     statuses = {}
-    for path in directory.iterdir():
-        if SHARD_PATTERN.fullmatch(path.name):
-            with suppress(OSError):  # a concurrent process may have deleted it
-                statuses[path] = path.stat()
-    free_bytes = shutil.disk_usage(directory).free
+    for path in directory.glob(SHARD_GLOB):
+        with suppress(OSError):  # a concurrent process may have deleted it
+            statuses[path] = path.stat()
+    free_bytes = utils.get_free_bytes(directory)
     used_bytes = sum(status.st_size for status in statuses.values())
     available_bytes = min(limit_gb * GB - used_bytes, free_bytes - RESERVED_DISK_BYTES)
     if required_bytes <= available_bytes:

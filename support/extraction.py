@@ -9,13 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 lazy import multiprocessing
 lazy from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
-import numpy as np
+lazy import numpy as np  # so that initialise_worker runs before BLAS is loaded
 lazy import soundfile
 
 from support import snapshots  # before features.py, to record the files that it reads
@@ -50,7 +50,8 @@ def create_test_signal(sample_rate: int) -> np.ndarray:
     return wave.astype(np.float32)[:, None] * np.array([1, 0.5], np.float32)
 
 
-def extract_file(feature: Feature, path: Path) -> tuple[np.ndarray, np.ndarray]:
+@snapshots.ignore_reads()
+def extract_clip(feature: Feature, path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Return the segments and statistics of one audio file."""
     return features.prepare_clip(features.load_audio(path, feature.sample_rate), *feature)
 
@@ -60,7 +61,7 @@ def extract_test_signal(feature: Feature) -> tuple[np.ndarray, np.ndarray]:
     with tempfile.TemporaryDirectory(prefix=".") as directory:  # dot directories are not recorded
         path = Path(directory, "test_signal.wav")
         soundfile.write(path, create_test_signal(feature.sample_rate), feature.sample_rate, "FLOAT")
-        return extract_file(feature, path)
+        return features.prepare_clip(features.load_audio(path, feature.sample_rate), *feature)
 
 
 def compute_fingerprint(segments: np.ndarray) -> Fingerprint:
@@ -105,14 +106,11 @@ def map_in_workers[T](
 ) -> Iterator[T]:
     """Call pool.map with SIGINT blocked. New workers inherit the mask, and so print no traceback
     if Ctrl-C arrives while they start."""
-    set_mask = getattr(signal, "pthread_sigmask", None)  # None on Windows
-    try:
-        if set_mask:
-            set_mask(signal.SIG_BLOCK, [signal.SIGINT])
-        return pool.map(function, items, chunksize=chunk_size)
-    finally:
-        if set_mask:
-            set_mask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):  # not on Windows
+            stack.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGINT])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        return pool.map(function, items, chunksize=chunk_size, buffersize=8 * get_cpu_count())
 
 
 def initialise_worker() -> None:
@@ -122,23 +120,9 @@ def initialise_worker() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    for library in "OMP", "OPENBLAS", "MKL":  # numpy and scipy would each start a thread per core
+        os.environ[f"{library}_NUM_THREADS"] = "1"
     tune_allocator()
-
-
-@snapshots.ignore_reads()
-def extract_clip(feature: Feature, shard_path: str, task: tuple[Path, int, tuple]) -> np.ndarray:
-    """In a worker, write one clip's segments into the shard, and return its statistics. `task` is
-    the clip's path, its offset in the shard, and the expected shape of its segments."""
-    path, offset, shape = task
-    segments, statistics = extract_file(feature, path)
-    if segments.shape != shape:
-        raise UserError(f"feature {feature} of {path} has shape {segments.shape}; expected {shape}")
-    if not np.abs(statistics[1:]).max() < np.finfo(np.float16).max:
-        raise UserError(f"feature {feature} of {path} is not finite in float16; see features.py")
-    with open(shard_path, "r+b") as file:
-        file.seek(offset)
-        file.write(np.ascontiguousarray(segments).data)
-    return statistics
 
 
 def inspect_feature(feature: Feature) -> tuple[Fingerprint | None, snapshots.Snapshot]:
@@ -163,8 +147,7 @@ def get_verified_snapshot(
             )
     outcomes = list(pending)
     for fingerprint, snapshot in outcomes:
-        changed_files = snapshots.list_changed_files(snapshot, {"feature": feature.name})
-        if changed_files:
+        if changed_files := snapshots.list_changed_files(snapshot, {"feature": feature.name}):
             raise UserError(f"{changed_files[0]} was edited after Python loaded it; start again")
         if not fingerprint or not is_same_fingerprint(fingerprint, expected):
             raise UserError(

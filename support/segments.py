@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import data
-from support import cache, devices
+from support import devices
+from support.cache import CacheEntry, Shard, prepare_entry
 from support.cli import Options
 from support.datasets import Dataset
 from support.utils import GB, log, show_progress
@@ -23,9 +24,10 @@ class Segments:
     """The segments of one run. A row is an index into its training segments."""
 
     def __init__(
-        self, entry: cache.CacheEntry, dataset: Dataset, settings: Settings, device: torch.device
+        self, entry: CacheEntry, shards: list[Shard], settings: Settings, device: torch.device
     ):
-        """`dataset` has only the run's clips, as Dataset.select_clips returns them."""
+        dataset = entry.dataset.select_clips(settings)
+        self.entry = entry
         self.device = device
         self.components = data.select_components(entry.segment_shape[0], settings)
         self.inputs = len(self.components)
@@ -33,17 +35,15 @@ class Segments:
         self.shape = (self.inputs, *entry.segment_shape[1:])
 
         clip_segments = []  # one memory-mapped (segments, components, bands, frames) per clip
-        statistics = []
-        for index, clips in enumerate(entry.shard_clips):
-            shard_segments, shard_statistics = entry.map_shard(index)
-            clip_segments += np.split(shard_segments, entry.segment_counts[clips].cumsum()[:-1])
-            statistics.append(shard_statistics)
+        for clips, (segments, _) in zip(entry.shard_clips, shards, strict=True):
+            clip_segments += np.split(segments, entry.segment_counts[clips].cumsum()[:-1])
+        statistics = np.concatenate([shard_statistics for _, shard_statistics in shards])
         cache_indices = {name: index for index, name in enumerate(dataset.cache_order)}
         train = [cache_indices[clip.name] for clip in dataset.get_split("train")]
         test = [cache_indices[clip.name] for clip in dataset.get_split("test")]
 
         self.frame_counts = entry.frame_counts[train]  # (training clips,)
-        self.statistics = np.concatenate(statistics)[train][:, :, self.components]
+        self.statistics = statistics[train][:, :, self.components]
         self.train_segments = [segment for index in train for segment in clip_segments[index]]
         self.row_count = len(self.train_segments)
         self.labels = dataset.get_labels("train").repeat(entry.segment_counts[train])  # (rows,)
@@ -66,6 +66,7 @@ class Segments:
 
     def read(self, rows: np.ndarray) -> Iterator[Tensor]:
         """Yield a (batch, inputs, 128, 128) float16 tensor per step of (steps, batch) rows."""
+        self.entry.mark_used()
         if self.gpu_copy is None:
             for batch_rows in rows:
                 yield self.load_batch([self.train_segments[row] for row in batch_rows])
@@ -103,14 +104,13 @@ def open_segments(dataset: Dataset, settings: Settings, options: Options) -> Seg
     subset = dataset.select_clips(settings)
     is_full_size = devices.is_full_size(dataset.name, settings)
     device = devices.select_training_device(options.device, is_full_size)
-    train_count, test_count = len(subset.get_split("train")), len(subset.get_split("test"))
+    test_split = "validation" if settings.validate else "test"
     message = (
-        f"{train_count} training clips, {test_count}"
-        f" {'validation' if settings.validate else 'test'} clips, {len(subset.classes)} classes"
+        f"{len(subset.get_split('train'))} training clips,"
+        f" {len(subset.get_split('test'))} {test_split} clips, {len(subset.classes)} classes"
     )
     if dataset.get_split("val") and not settings.validate:
         message += f"; {len(dataset.get_split('val'))} val clips are kept for --validate"
     log(message)
-    entry = cache.CacheEntry(dataset, settings, options.cache)
-    cache.prepare_entry(entry, options)
-    return Segments(entry, subset, settings, device)
+    entry = CacheEntry(dataset, settings, options.cache)
+    return Segments(entry, prepare_entry(entry, options), settings, device)

@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import platform
+import shutil
 import sys
 import time
 import unicodedata
@@ -76,12 +77,14 @@ def show_progress[T](
     if sys.stderr.isatty():
         yield from tqdm(items, title, total, leave=False, unit=unit, initial=initial)
         return
-    last_log_time = time.monotonic()
+    start_time = last_log_time = time.monotonic()
     for count, item in enumerate(items, initial + 1):
         yield item
         if time.monotonic() - last_log_time >= PROGRESS_INTERVAL_SECONDS:
-            log(f"{title}: {count} of {total} {unit}s ({count / total:.0%})")
             last_log_time = time.monotonic()
+            seconds = (last_log_time - start_time) * (total - count) / (count - initial)
+            remaining = f"{tqdm.format_interval(seconds)} remaining"
+            log(f"{title}: {count} of {total} {unit}s ({count / total:.0%}), {remaining}")
 
 
 @contextmanager
@@ -140,6 +143,13 @@ def fold_case(text: str) -> str:
 
 def get_timestamp() -> str:
     return datetime.now(UTC).isoformat()
+
+
+def get_free_bytes(directory: Path) -> float:
+    """Create `directory` and return its free space: infinity on a mount that reports no size."""
+    directory.mkdir(parents=True, exist_ok=True)
+    usage = shutil.disk_usage(directory)
+    return usage.free if usage.total else float("inf")
 
 
 def get_cpu_count() -> int:
