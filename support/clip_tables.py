@@ -83,7 +83,8 @@ def read_table(path: Path, required: list[str], optional: Sequence[str] = ()) ->
     numbered_cells = list(parse_lines(path, lines, *start))
     titles = numbered_cells.pop(0)[1] if header_start else required
 
-    keys, indices = normalise_columns(titles), {}
+    keys = normalise_columns(titles)
+    indices = {}
     padded_rows = [cells + [""] * len(keys) for _, cells in numbered_cells]
     for column in [*required, *optional]:
         (key,) = normalise_columns([column])
@@ -135,11 +136,10 @@ def read_clip_table(
     for row, name in zip(rows, names, strict=True):
         row["filename"] = name
         if "split" in row:
-            if row["split"].lower() not in SPLIT_ALIASES:
-                raise UserError(
-                    f"{path}: {name} has split='{row['split']}'; use train, val or test"
-                )
-            row["split"] = SPLIT_ALIASES[row["split"].lower()]
+            split = row["split"]
+            if split.lower() not in SPLIT_ALIASES:
+                raise UserError(f"{path}: {name} has split='{split}'; use train, val or test")
+            row["split"] = SPLIT_ALIASES[split.lower()]
     return rows
 
 
@@ -174,7 +174,8 @@ def find_split_directories(directory: Path) -> dict[Path, str]:
 
 def read_split_directories(directory: Path) -> list[Row]:
     """Return a row for each audio file in `directory`/SPLIT/CLASS/."""
-    rows, splits = [], find_split_directories(directory)
+    rows = []
+    splits = find_split_directories(directory)
     for path in list_directory(directory):
         if path in splits:
             rows += read_class_directories(directory, path, splits[path])
@@ -191,7 +192,8 @@ def read_class_directories(root: Path, directory: Path, split: str) -> list[Row]
             raise UserError(f"{path} is a link to a missing target; repair or delete it")
         if path.parent == directory:
             raise UserError(f"{path} has no class; move it into {directory.name}/CLASS/")
-        name, label = path.relative_to(root).as_posix(), path.relative_to(directory).parts[0]
+        name = path.relative_to(root).as_posix()
+        label = path.relative_to(directory).parts[0]
         rows.append({"filename": name, "scene_label": label, "split": split})
     labels = {row["scene_label"] for row in rows}
     for path in list_directory(directory):

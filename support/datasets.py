@@ -9,7 +9,7 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 lazy from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +20,7 @@ import data
 from data import Clip
 from support import audio, clip_tables, snapshots, utils
 from support.cli import Options
+from support.clip_tables import COLUMNS
 from support.utils import UserError, fold_case, hash_values, log
 from systems import Settings, get_paper_datasets
 
@@ -155,9 +156,8 @@ def resolve_dataset(argument: str, datasets_directory: Path) -> tuple[str, Path]
 @snapshots.ignore_reads()
 def list_default_datasets(system: str, options: Options) -> list[str]:
     """Return the TAU sets on disk or in the cache, preferring those that `system` was run on."""
-    names = {
-        name for name in TAU_TITLES if any(resolve_dataset(name, options.datasets)[1].glob("*"))
-    }
+    paths = {name: resolve_dataset(name, options.datasets)[1] for name in TAU_TITLES}
+    names = {name for name, path in paths.items() if any(path.glob("*"))}
     if len(names) < len(TAU_TITLES):
         names |= {manifest["name"] for manifest in load_manifests(options.cache)}
     available = [name for name in TAU_TITLES if name in names]
@@ -187,8 +187,8 @@ def read_clips(name: str, path: Path, all_clips: bool) -> list[Clip]:
     if len(tables) > 1:
         raise UserError(f"{tables[0]} and {tables[1].name} are both clip tables; name one")
     if tables:
-        directory, columns = tables[0].parent, clip_tables.COLUMNS
-        return parse_rows(clip_tables.read_clip_table(tables[0], directory, columns, ["domain"]))
+        rows = clip_tables.read_clip_table(tables[0], tables[0].parent, COLUMNS, ["domain"])
+        return parse_rows(rows)
     if clip_tables.find_split_directories(path):
         return parse_rows(clip_tables.read_split_directories(path))
     for child in audio.list_directory(path):
@@ -206,16 +206,16 @@ def read_clips(name: str, path: Path, all_clips: bool) -> list[Clip]:
 def parse_rows(rows: list[clip_tables.Row]) -> list[Clip]:
     clips = []
     for row in rows:
-        split, domain = row.get("split", "test"), fold_case(row.get("domain", ""))
+        split = row.get("split", "test")
+        domain = fold_case(row.get("domain", ""))
         clips.append(Clip(row["filename"], row["scene_label"], split, domain=domain))
     return clips
 
 
 def normalise_clips(name: str, clips: list[Clip], all_clips: bool) -> list[Clip]:
     """Assign splits, sort, and merge labels that differ in case under the commonest spelling."""
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(clip.label for clip in clips).most_common():
-        spellings.setdefault(fold_case(label), label)
+    label_counts = Counter(clip.label for clip in clips).most_common()
+    spellings = {fold_case(label): label for label, _ in reversed(label_counts)}
     clips = [clip._replace(label=spellings[fold_case(clip.label)]) for clip in clips]
     return sort_clips(data.assign_splits(name, clips, all_clips))
 
@@ -226,10 +226,8 @@ def get_missing_reason(path: Path, clips: list[Clip]) -> str:
     if not clips:
         return f"no clip was found in {path}"
     if not any(os.path.exists(directory / clip.name) for clip in clips):
-        return (
-            f"no clip was found for {path}: names are relative to {directory}, so the first would"
-            f" be {directory / clips[0].name}"
-        )
+        example = directory / clips[0].name
+        return f"no clip was found for {path}: names are relative to {directory}, as in {example}"
     return ""
 
 
@@ -240,10 +238,8 @@ def check_leakage(directory: Path, clips: list[Clip]) -> None:
     for clip in clips:
         first = first_by_name.setdefault(clip.name, clip)
         if first is not clip:
-            raise UserError(
-                f"{directory / clip.name} is listed twice ({first.split}, {clip.split});"
-                " list it once"
-            )
+            splits = f"{first.split}, {clip.split}"
+            raise UserError(f"{directory / clip.name} is listed twice ({splits}); list it once")
         first = first_by_location.setdefault(clip.location, clip)
         if clip.location and first.split != clip.split:
             raise UserError(
@@ -252,26 +248,39 @@ def check_leakage(directory: Path, clips: list[Clip]) -> None:
             )
 
 
-def inspect_clip(dataset_name: str, path: Path) -> AudioInfo:
-    """Decode the whole file, and check a TAU clip's sample rate and duration."""
-    sample_count, sample_rate = 0, 0
-    for samples, block_rate in audio.read_blocks(path, audio.MAX_CLIP_MINUTES):
-        sample_count, sample_rate = sample_count + len(samples), block_rate
-    seconds, expected_rate = sample_count / sample_rate, TAU_SAMPLE_RATES.get(dataset_name)
+@cache  # by `file_state`, so that a process decodes an unmodified file once
+def inspect_clip(name: str, target_rate: int, path: Path, file_state: tuple) -> AudioInfo | str:
+    """Decode the whole file, or return why it is unreadable. Check a TAU clip's format."""
+    try:
+        blocks = [(len(b), rate) for b, rate in audio.read_blocks(path, audio.MAX_CLIP_MINUTES)]
+    except UserError as error:
+        return f"{path} is damaged" if name in TAU_TITLES else str(error)
+    sample_count = sum(length for length, _ in blocks)
+    sample_rate = blocks[0][1]
+    seconds = sample_count / sample_rate
+    expected_rate = TAU_SAMPLE_RATES.get(name)
     if expected_rate and (sample_rate != expected_rate or abs(seconds - 10) > 0.1):
         raise UserError(
-            f"{path} is {seconds:.1f} s at {sample_rate} Hz, but --dataset={dataset_name} has 10 s"
+            f"{path} is {seconds:.1f} s at {sample_rate} Hz, but --dataset={name} has 10 s"
             f" at {expected_rate} Hz; name any other set, such as TAU 2022, by its directory"
         )
-    resampled_count = math.ceil(sample_count * data.get_sample_rate(dataset_name) / sample_rate)
+    resampled_count = math.ceil(sample_count * target_rate / sample_rate)
     return AudioInfo(utils.hash_file(path), resampled_count, sample_rate)
 
 
-def inspect_clips(name: str, directory: Path, clips: list[Clip]) -> dict[str, AudioInfo]:
+def inspect_clips(name: str, directory: Path, clips: list[Clip], states: list) -> list[AudioInfo]:
     """Decode every clip. Outside TAU, reject copies in two splits, unless they are silent."""
+    inspect = partial(inspect_clip, name, data.get_sample_rate(name))
     with ThreadPoolExecutor(utils.get_cpu_count()) as pool:
-        outcomes = pool.map(partial(inspect_clip, name), [directory / clip.name for clip in clips])
-        infos = list(utils.show_progress(outcomes, "checking audio", len(clips), "clip"))
+        pending = pool.map(inspect, [directory / clip.name for clip in clips], states)
+        outcomes = list(utils.show_progress(pending, "checking audio", len(clips), "clip"))
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+        hint = "after a conversion, move the original out of the dataset and update any clip table"
+        if name in TAU_TITLES:
+            hint = f"delete them, then run `python tools/download.py {name}`"
+        summary = f"{len(errors)} of {len(clips)} clips are unreadable; {hint}"
+        raise UserError("\n".join([summary, *errors]))
+    infos = [outcome for outcome in outcomes if isinstance(outcome, AudioInfo)]
     first_by_checksum: dict[str, Clip] = {}
     for clip, info in zip(clips, infos, strict=True):
         first = first_by_checksum.setdefault(info.checksum, clip)
@@ -281,14 +290,15 @@ def inspect_clips(name: str, directory: Path, clips: list[Clip]) -> dict[str, Au
                     f"{directory / clip.name} ({clip.split}) is a copy of {first.name}"
                     f" ({first.split}); leave one of them out"
                 )
-    return {clip.name: info for clip, info in zip(clips, infos, strict=True)}
+    return infos
 
 
 @snapshots.ignore_reads()
 def load_dataset(argument: str, settings: Settings, options: Options) -> Dataset:
     """Load and validate the dataset that --dataset names, and store its manifest in the cache."""
     name, path = resolve_dataset(argument, options.datasets)
-    directory, argument = get_audio_directory(path), Path(argument).as_posix()
+    directory = get_audio_directory(path)
+    argument = Path(argument).as_posix()
     clips = normalise_clips(name, read_clips(name, path, settings.all_clips), settings.all_clips)
     if get_missing_reason(path, clips):
         return load_cached_dataset(argument, clips, settings.all_clips, options)
@@ -305,9 +315,10 @@ def load_dataset(argument: str, settings: Settings, options: Options) -> Dataset
     path_digest = hash_values(str(path), name, settings.all_clips)
     manifests = load_manifests(options.cache, f"clips-*-{path_digest}.json")
     if manifests and manifests[0]["stamp"] == state_digest:
-        return Dataset(name, path, argument, clips, parse_audio_info(manifests[0]), has_audio=True)
+        return Dataset(name, path, argument, clips, manifests[0]["audio"], has_audio=True)
 
-    audio_info = inspect_clips(name, directory, clips)
+    infos = inspect_clips(name, directory, clips, file_states)
+    audio_info = {clip.name: info for clip, info in zip(clips, infos, strict=True)}
     dataset = Dataset(name, path, argument, clips, audio_info, has_audio=True)
     manifest = {
         "name": name,
@@ -332,14 +343,12 @@ def load_manifests(cache_directory: Path, pattern: str = "clips-*.json") -> list
     manifests = []
     for path in sorted(cache_directory.glob(pattern)):
         try:
-            manifests.append(json.loads(path.read_bytes()))
+            manifest = json.loads(path.read_bytes())
+            manifest["audio"] = {name: AudioInfo(*row) for name, row in manifest["audio"].items()}
+            manifests.append(manifest)
         except ValueError:
             log(f"warning: {path} is damaged; copy it again, or delete it")
     return sorted(manifests, key=lambda manifest: manifest.get("written", ""), reverse=True)
-
-
-def parse_audio_info(manifest: Manifest) -> dict[str, AudioInfo]:
-    return {name: AudioInfo(*values) for name, values in manifest["audio"].items()}
 
 
 def load_cached_dataset(
@@ -362,9 +371,9 @@ def load_cached_dataset(
         clips = normalise_clips(manifest["name"], clips, all_clips)
         if not listed_clips or hash_clips(clips) == hash_clips(listed_clips):
             log(f"{path} has no audio, so its clips come from the manifest in {options.cache}")
-            stored_path, audio_info = Path(manifest["source"]), parse_audio_info(manifest)
-            check_leakage(stored_path, clips)
-            return Dataset(manifest["name"], stored_path, argument, clips, audio_info, False)
+            source = Path(manifest["source"])
+            check_leakage(source, clips)
+            return Dataset(manifest["name"], source, argument, clips, manifest["audio"], False)
 
     message = get_missing_reason(path, listed_clips)
     if matches:
@@ -381,8 +390,8 @@ def load_test_clips(argument: str, datasets_directory: Path) -> tuple[Path, list
     name, path = resolve_dataset(argument, datasets_directory)
     directory = get_audio_directory(path)
     if path.is_file():
-        columns, optional_columns = clip_tables.COLUMNS[:2], ["split", "domain"]
-        clips = parse_rows(clip_tables.read_clip_table(path, directory, columns, optional_columns))
+        rows = clip_tables.read_clip_table(path, directory, COLUMNS[:2], ["split", "domain"])
+        clips = parse_rows(rows)
     elif path.is_dir() and name != "city" and not has_layout(path):
         clips = parse_rows(clip_tables.read_class_directories(path, path, "test"))
     else:

@@ -8,7 +8,6 @@ import soundfile as sf
 from conftest import (
     AS_TRAINED,
     DEVICE_DIRECTORY,
-    FIRST_RUN,
     SAMPLE_RATE,
     find_run,
     fit,
@@ -25,6 +24,8 @@ from numpy.testing import assert_array_equal
 
 import data
 from data import Clip, mark_seen, select_split
+from support.cli import Options
+from support.datasets import load_dataset
 from systems import Settings
 
 CLIP = "audio/high-lyon-0-0-a.wav"
@@ -81,9 +82,10 @@ TABLE_VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", TABLE_VARIANTS)
-def test_clip_table_variant_gives_the_same_dataset(trained, variant):
+def test_clip_table_variant_gives_the_same_dataset(toy, variant):
+    expected = load_dataset("toy", Settings(), Options()).digest
     rewrite(Path("toy/evaluation_setup/fold1_train.csv"), TABLE_VARIANTS[variant])
-    assert f"{FIRST_RUN} is finished" in fit("34", AS_TRAINED).stderr
+    assert load_dataset("toy", Settings(), Options()).digest == expected
 
 
 @pytest.mark.parametrize(
@@ -99,6 +101,18 @@ def test_bad_clip_is_named(trained, damage):
     fit("1", "--prepare")  # the manifest must not hide later damage
     damage(Path("toy", CLIP))
     fit("1", error=Path(CLIP).name)
+
+
+def test_all_unreadable_clips_are_named_with_advice_that_works():
+    write_clips(Path("toy"), CLASS_DIRECTORY_ROWS)
+    paths = [Path("toy/train/dog/phone.m4a"), Path("toy/test/dog/video.mp4")]
+    for path in paths:
+        path.write_bytes(b"\0\0\0\x18ftypM4A ")
+    fit(error=r"2 of 8 clips.*move the original out.*ffmpeg.*phone\.m4a.*ffmpeg.*video\.mp4")
+    for seed, path in enumerate(paths, 100):
+        sf.write(f"{path}.wav", make_wave("low", seed), SAMPLE_RATE)
+        path.rename(path.name)
+    assert len(load_dataset("toy", Settings(), Options()).clips) == 8
 
 
 @pytest.mark.parametrize(
