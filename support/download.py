@@ -1,13 +1,13 @@
 """Downloading and unpacking the TAU sets, from Zenodo or from archives that the user has."""
 
 import csv
+import re
 import shutil
 import ssl
 import time
 import urllib.request
 import zipfile
 from contextlib import suppress
-from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
@@ -68,10 +68,9 @@ def list_missing_files(name: str, directory: Path) -> tuple[set[Path], float]:
     if missing:
         return missing, 1
     paths = set()
-    for table in {directory / n for n in [*REQUIRED_TABLES[name], "meta.csv"]}:
-        if table.exists():
-            rows = clip_tables.read_clip_table(table, directory, ["filename"])
-            paths |= {directory / row["filename"] for row in rows}
+    for table in filter(Path.exists, {directory / n for n in [*REQUIRED_TABLES[name], "meta.csv"]}):
+        rows = clip_tables.read_clip_table(table, directory, ["filename"])
+        paths |= {directory / row["filename"] for row in rows}
     missing = {path for path in paths if not path.exists()}
     return missing, len(missing) / max(1, len(paths))
 
@@ -82,11 +81,24 @@ def list_archives(name: str, directory: Path, options: Options) -> list[Archive]
         if row["set"] == name:
             file_name = f"{TAU_DIRECTORIES[name]}.{row['part']}.zip"
             url = f"{options.base_url.rstrip('/')}/records/{ZENODO_RECORDS[name]}/files/{file_name}"
-            copies = [d / file_name for d in (options.archives, options.datasets, directory) if d]
-            user_path = next((path for path in copies if path.is_file()), None)
+            user_path = find_archive(file_name, [options.archives, options.datasets, directory])
             path = directory / DOWNLOAD_DIRECTORY / f"{file_name}.part"
             archives.append(Archive(file_name, url, int(row["bytes"]), row["md5"], path, user_path))
     return archives
+
+
+def find_archive(file_name: str, directories: list[Path | None]) -> Path | None:
+    """Return the user's copy of an archive. Raise UserError if it is renamed or unpacked alone."""
+    stem = file_name.removesuffix(".zip")
+    pattern = rf"{re.escape(stem)}\b|{stem.partition('.')[0]} \d"  # macOS unpacks into "SET 2"
+    paths = [p for d in directories if d for p in d.glob("TAU*") if re.match(pattern, p.name)]
+    for path in paths:
+        if path.name.removesuffix("?download=1") == file_name:  # wget keeps the URL's query
+            return path
+    if paths:
+        hint = f"name it {file_name}, unpack all archives into one directory, or move it away"
+        raise UserError(f"cannot use {paths[0]}; {hint}")
+    return None
 
 
 def locate_set(name: str, options: Options) -> Path:
@@ -107,54 +119,30 @@ def download_sets(names: list[str], options: Options) -> list[Path]:
         raise UserError(f"--base-url must start with http:// or https://, not {options.base_url}")
     directories = {name: locate_set(name, options) for name in names}
     pending: dict[str, list[Archive]] = {}
-    required_bytes = 0.0
+    audio_bytes = 0.0
     for name, directory in directories.items():
         missing, missing_fraction = list_missing_files(name, directory)
         if missing or (directory / DOWNLOAD_DIRECTORY).exists():
             pending[name] = archives = list_archives(name, directory, options)
-            check_archives_option(options.archives, archives)
-            required_bytes += (
-                missing_fraction * UNPACKED_RATIO * sum(a.byte_count for a in archives)
-            )
-            download_gb = sum(a.byte_count for a in archives if not a.user_path) / GB
-            log(
-                f"{min(missing, default=directory)} is missing: up to {download_gb:.1f} GB to fetch"
-            )
+            audio_bytes += missing_fraction * UNPACKED_RATIO * sum(a.byte_count for a in archives)
+            size = f"{sum(a.byte_count for a in archives if not a.user_path) / GB:.1f} GB"
+            log(f"{min(missing, default=directory)} is missing: up to {size} to fetch")
     if pending:
+        if options.archives and not any(options.archives.glob("TAU-urban-acoustic-scenes-*")):
+            raise UserError(f"--archives={options.archives} has no TAU-*.zip or TAU-*/; correct it")
         log(LICENCE)
-        check_space(required_bytes, sum(pending.values(), []), options.datasets)
+        check_space(audio_bytes, sum(pending.values(), []), options.datasets)
     for name, archives in pending.items():
         complete_set(name, directories[name], archives)
     return list(directories.values())
 
 
-def check_archives_option(directory: Path | None, archives: list[Archive]) -> None:
-    """Raise UserError if --archives has no TAU archive or set, or archives unpacked one by one."""
-    if not directory:
-        return
-    names = [*TAU_DIRECTORIES.values(), *(f"{name}.*.zip" for name in TAU_DIRECTORIES.values())]
-    is_unpacked_separately = any(
-        not archive.user_path and (directory / archive.name.removesuffix(".zip")).is_dir()
-        for archive in archives
-    )
-    if is_unpacked_separately or not any(any(directory.glob(name)) for name in names):
-        set_name = archives[0].name.partition(".")[0]
-        raise UserError(
-            f"found no archive or set to use in --archives={directory}; expected {set_name}.*.zip,"
-            f" or all of them unpacked into one directory, as {set_name}/audio/"
-        )
-
-
 def check_space(audio_bytes: float, archives: list[Archive], directory: Path) -> None:
     """Require space for the missing audio and the largest archive to download."""
-    required_bytes = audio_bytes + max(
-        (a.byte_count for a in archives if not a.user_path), default=0
-    )
-    for archive in archives:
-        if archive.download_path.exists():
-            required_bytes -= archive.download_path.stat().st_size
-    directory.mkdir(parents=True, exist_ok=True)
-    free_bytes = shutil.disk_usage(directory).free
+    archive_bytes = max((a.byte_count for a in archives if not a.user_path), default=0)
+    partial_paths = [a.download_path for a in archives if a.download_path.exists()]
+    required_bytes = audio_bytes + archive_bytes - sum(p.stat().st_size for p in partial_paths)
+    free_bytes = utils.get_free_bytes(directory)
     if free_bytes < required_bytes:
         raise UserError(
             f"the audio needs {required_bytes / GB:.1f} GB in {directory}, which has"
@@ -166,10 +154,9 @@ def check_space(audio_bytes: float, archives: list[Archive], directory: Path) ->
 def complete_set(name: str, directory: Path, archives: list[Archive]) -> None:
     """Unpack one archive after another until no file is missing."""
     (directory / DOWNLOAD_DIRECTORY).mkdir(parents=True, exist_ok=True)
-    missing, _ = list_missing_files(name, directory)
     for archive in archives:
         unpacked_marker = directory / DOWNLOAD_DIRECTORY / archive.name
-        if missing and not unpacked_marker.exists():
+        if not unpacked_marker.exists() and list_missing_files(name, directory)[0]:
             log(f"{'unpacking' if archive.user_path else 'fetching'} {archive.name}")
             if not archive.user_path:
                 download_archive(archive)
@@ -178,9 +165,8 @@ def complete_set(name: str, directory: Path, archives: list[Archive]) -> None:
             unpack_archive(archive.user_path or archive.download_path, directory)
             unpacked_marker.touch()
             archive.download_path.unlink(missing_ok=True)
-            missing, _ = list_missing_files(name, directory)
     shutil.rmtree(directory / DOWNLOAD_DIRECTORY)
-    if missing:
+    if missing := list_missing_files(name, directory)[0]:
         raise UserError(f"{min(missing)} is in no official archive; restore the official tables")
 
 
@@ -203,25 +189,26 @@ def unpack_archive(path: Path, directory: Path) -> None:
 
 def download_archive(archive: Archive) -> None:
     """Complete and verify the download. Only attempts without progress lengthen the delay."""
-    path, failure_count = archive.download_path, 0
+    path = archive.download_path
+    failure_count = 0
     path.touch()
     for _ in range(MAX_ATTEMPTS):
-        initial_size, retry_after = path.stat().st_size, ""
+        initial_size = path.stat().st_size
+        retry_after = ""
         try:
             if initial_size < archive.byte_count:
                 append_remaining_bytes(archive)
             reason = "the connection broke"
-        except HTTPError as error:
-            reason = f"the server answered {error.code}"
-            retry_after = error.headers.get("Retry-After", "")
-            if error.code != 429 and error.code < 500:
-                raise UserError(f"cannot fetch {archive.url} ({reason}); {MANUAL_HINT}") from None
         except (OSError, HTTPException) as error:
-            reason = str(error)
             if getattr(error, "errno", None) in utils.DISK_FULL_ERRNOS:
                 raise
-            if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
-                raise UserError(f"cannot trust {archive.url} ({reason}); {MANUAL_HINT}") from None
+            reason = str(error)
+            is_permanent = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+            if isinstance(error, HTTPError):
+                retry_after = error.headers.get("Retry-After", "")
+                is_permanent = error.code not in (408, 429) and error.code < 500
+            if is_permanent:
+                raise UserError(f"cannot fetch {archive.url} ({reason}); {MANUAL_HINT}") from None
         if path.stat().st_size >= archive.byte_count:
             if utils.hash_file(path, "md5") == archive.md5:
                 return
@@ -235,26 +222,25 @@ def download_archive(archive: Archive) -> None:
             delay = min(int(retry_after), MAX_RETRY_DELAY_SECONDS)
         log(f"{archive.name}: {reason}; retrying in {delay} s")
         time.sleep(delay)
-    raise UserError(f"cannot fetch {archive.url} ({reason}); the same command resumes later")
+    raise UserError(f"cannot fetch {archive.url} ({reason}); retry to resume, or {MANUAL_HINT}")
 
 
 def append_remaining_bytes(archive: Archive) -> None:
     """Make one request for the bytes that archive.download_path lacks."""
-    offset, headers = archive.download_path.stat().st_size, {"User-Agent": USER_AGENT}
-    if offset:
-        headers["Range"] = f"bytes={offset}-"
-    request = urllib.request.Request(archive.url, headers=headers)
+    request = urllib.request.Request(archive.url, headers={"User-Agent": USER_AGENT})
+    if offset := archive.download_path.stat().st_size:
+        request.add_header("Range", f"bytes={offset}-")
     with urllib.request.urlopen(request, timeout=60) as response:
         is_partial = response.status == 206  # any other response starts at offset 0
         first_bytes = response.read(2)
-        is_html = response.headers.get_content_type() == "text/html"
-        if is_html or not (is_partial or first_bytes == b"PK"):
+        if not is_partial and first_bytes != b"PK":
             raise URLError("the response is not a zip archive")
         with open(archive.download_path, "ab" if is_partial else "wb") as file:
             file.write(first_bytes)
-            blocks = iter(partial(response.read, 10**6), b"")
-            total, initial = archive.byte_count // 10**6 + 1, file.tell() // 10**6
-            for block in utils.show_progress(blocks, "downloading", total, "megabyte", initial):
-                file.write(block)
-                if file.tell() > archive.byte_count:
-                    break
+            total = archive.byte_count // 10**6 + 1
+            initial = file.tell() // 10**6
+            megabytes = range(initial + 1, total + 1)
+            for count in utils.show_progress(megabytes, "downloading", total, "megabyte", initial):
+                while file.tell() < count * 10**6:
+                    if not file.write(response.read1(10**6)):  # read() loses its data in a reset
+                        return

@@ -4,6 +4,9 @@ import hashlib
 import io
 import re
 import shutil
+import socket
+import struct
+import sys
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -19,13 +22,16 @@ from conftest import (
     fit,
     make_wave,
     mark_official,
+    posix,
     read_fold,
     read_record,
     run,
     simulate_free_bytes,
+    wrap_function,
 )
 
 NAME = DEVICE_DIRECTORY.name
+linux = pytest.mark.skipif(sys.platform != "linux", reason="a reset may discard unread data")
 LOG_SLEEP = "import sys, time; time.sleep = lambda s: print(f'<sleep {s:g}>', file=sys.stderr)\n"
 
 
@@ -47,6 +53,8 @@ FILES = {
 
 
 class ArchiveHandler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True  # a reset would discard delayed data
+
     def do_GET(self):
         server = self.server
         part = self.path.removeprefix(f"/records/3819968/files/{NAME}.").removesuffix(".zip")
@@ -63,7 +71,11 @@ class ArchiveHandler(BaseHTTPRequestHandler):
         if fault == 429:
             self.send_header("Retry-After", 7)
         self.end_headers()
-        self.wfile.write({"disconnect": body[:1000], "corrupt": body[:-1] + b"!"}.get(fault, body))
+        bodies = {"disconnect": body[:1000], "reset": body[:1000], "corrupt": body[:-1] + b"!"}
+        self.wfile.write(bodies.get(fault, body))
+        if fault == "reset":  # closing with a zero linger time sends RST
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
 
     def log_message(self, *arguments):
         pass
@@ -130,7 +142,8 @@ def test_archives_are_fetched_in_order_one_at_a_time_and_once(server):
         (["disconnect", "disconnect"], [0, 1000, 2000], [2, 2]),
         (["disconnect", "no range"], [0, 0], [2]),
         (["disconnect", "html"], [0, 1000, 1000], [2, 5]),
-        ([429, 503], [0, 0, 0], [7, 5]),
+        pytest.param(["reset", "reset"], [0, 1000, 2000], [2, 2], marks=linux),
+        ([429, 503, 408], [0, 0, 0, 0], [7, 5, 15]),
         (["corrupt"], [0, 0], [2]),
     ],
 )
@@ -142,7 +155,8 @@ def test_download_resumes_and_retries(server, faults, offsets, delays):
 
 
 @pytest.mark.parametrize(
-    "faults, error", [([500] * 7, r"\b500\b"), (["corrupt"] * 7, "MD5"), ([403], "403.*--archives")]
+    "faults, error",
+    [([500] * 7, r"\b500\b.*--archives"), (["corrupt"] * 7, "MD5"), ([403], "403.*--archives")],
 )
 def test_download_fails_and_later_continues(server, faults, error):
     server.faults = list(faults)
@@ -158,10 +172,13 @@ def test_no_member_is_written_outside_the_dataset(server):
     assert not list(Path().rglob("outside.txt"))
 
 
-@pytest.mark.parametrize("directory, options", [("datasets", []), ("mine", ["--archives=mine"])])
-def test_local_archives_are_used_and_kept(server, directory, options):
+@pytest.mark.parametrize(
+    "directory, suffix, options",
+    [pytest.param("datasets", "?download=1", [], marks=posix), ("mine", "", ["--archives=mine"])],
+)
+def test_local_archives_are_used_and_kept(server, directory, suffix, options):
     Path(directory).mkdir()
-    (archive := Path(directory, f"{NAME}.audio.1.zip")).write_bytes(b"half")
+    (archive := Path(directory, f"{NAME}.audio.1.zip{suffix}")).write_bytes(b"half")
     server.download(*options, error=r"audio\.1\.zip")
     archive.write_bytes(server.archives["audio.1"])
     archive.chmod(0o444)
@@ -182,6 +199,26 @@ def test_local_unpacked_dataset_is_used_in_place(server):
 def test_disk_space_is_checked_before_any_request(server):
     server.download(setup=simulate_free_bytes(12_000), error="GB")
     assert not server.requests
+
+
+def test_mount_without_a_size_is_not_full(server):
+    usage = "shutil.disk_usage('.')._make([0, 0, 0])"
+    server.download(setup=f"import shutil; shutil.disk_usage = lambda path, usage={usage}: usage")
+
+
+def test_damaged_clips_are_named_after_one_pass_and_fetched_again(server, fork):
+    server.download()
+    paths = [DEVICE_DIRECTORY / f"audio/{number}.wav" for number in (2, 3)]
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:9000])
+    wrap_function(fork / "support/audio.py", "read_blocks", "print(args[0]) or original(*args)")
+    error = r"delete them.*tools/download\.py device.*2\.wav.*3\.wav"
+    result = server.run("tools/sweep.py", "R", *TINY, error=error)
+    assert result.stdout.count("1.wav") == 1 and "ffmpeg" not in result.stderr
+    for path in paths:
+        path.unlink()
+    server.download()
+    assert_complete()
 
 
 def test_bad_certificate_is_not_retried(server):
@@ -242,12 +279,12 @@ def test_features_of_other_code_never_trigger_a_download(server):
 
 FAILING_READ = """
 import errno, http.client
-errors, read = [OSError(errno.{name}, "failed")], http.client.HTTPResponse.read
-def read_or_fail(response, size):
-    if size > 2 and errors:
+errors = [OSError(errno.{name}, "failed")]
+def read_or_fail(response, size, read1=http.client.HTTPResponse.read1):
+    if errors:
         raise errors.pop()
-    return read(response, size)
-http.client.HTTPResponse.read = read_or_fail
+    return read1(response, size)
+http.client.HTTPResponse.read1 = read_or_fail
 """
 
 
@@ -257,8 +294,16 @@ def test_network_error_during_a_read_is_retried_but_a_full_disk_is_not(server):
     assert_complete()
 
 
-@pytest.mark.parametrize("name", [f"{NAME}.audio.1/{NAME}/audio", "unrelated"])
-def test_archives_directory_without_an_archive_or_set_is_refused(server, name):
-    Path("mine", name).mkdir(parents=True)
-    server.download("--archives=mine", error=rf"no archive or set.*mine.*{NAME}\.\*\.zip")
+@pytest.mark.parametrize(
+    "name, options, error",
+    [
+        (f"datasets/{NAME}.audio.1/{NAME}", [], r"audio\.1; .*one directory"),
+        (f"datasets/{NAME} 2/audio", [], "development 2; .*one directory"),
+        (f"mine/{NAME}.audio.2 (1).zip", ["--archives=mine"], r"\(1\)\.zip; .*audio\.2\.zip"),
+        ("mine/unrelated", ["--archives=mine"], "--archives=mine has no"),
+    ],
+)
+def test_unusable_local_copy_is_refused_before_any_request(server, name, options, error):
+    Path(name).mkdir(parents=True)
+    server.download(*options, error=error)
     assert not server.requests
