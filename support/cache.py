@@ -162,7 +162,7 @@ def prepare_entry(entry: CacheEntry, options: Options, *protected: CacheEntry) -
     worker_count = extraction.count_workers(int(entry.frame_counts.max()))
     with extraction.start_workers(worker_count) as pool:
         entry.write_metadata(extraction.get_verified_snapshot(pool, worker_count, entry.feature))
-        for index in missing_indices:
+        for index in utils.show_progress(missing_indices, "caching", len(missing_indices), "shard"):
             shards[index] = entry.map_shard(index) or extract_shard(entry, index, pool)
     utils.delete_abandoned_files(entry.directory, "*.f16", time.time() - start_time)
     return [shard for shard in shards if shard]

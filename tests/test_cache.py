@@ -292,6 +292,12 @@ def test_log_lines_give_progress_and_remaining_time(monkeypatch, capsys):
     ]
 
 
+def test_extraction_logs_its_progress_over_clips_and_shards(toy):
+    fast_clock = "import itertools, time; time.monotonic = itertools.count(step=100).__next__"
+    stderr = fit("1", "--prepare", setup=fast_clock).stderr
+    assert "extracting: 8 of 16 clips" in stderr and "caching: 1 of 1 shards" in stderr
+
+
 @pytest.mark.parametrize("feature", ["logmel", "mine"])
 def test_feature_patched_outside_features_py_is_refused(toy, feature):
     setup = """
