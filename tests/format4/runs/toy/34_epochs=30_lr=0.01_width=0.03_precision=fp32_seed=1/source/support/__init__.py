@@ -1,0 +1,11 @@
+"""Infrastructure for the scripts. The method, in the parent directory, can be read without it.
+
+Options, errors, atomic writes          cli, utils
+Audio files and clip tables             audio, clip_tables
+A dataset and its manifest              datasets, download
+Audio -> cache -> batches               extraction, cache, segments
+Whether a run is reused                 runs, snapshots
+The files in a run directory            records, checkpoints
+Finished runs -> printed tables         results, tables, published
+The GPU                                 devices, compiler
+"""
