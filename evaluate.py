@@ -40,7 +40,8 @@ def mark_subset(result: Result, subset: str) -> np.ndarray:
 
 def compute_accuracies(result: Result) -> dict[str, results.Accuracy]:
     """Return the mean and the sample deviation over seeds, in percent, per non-empty subset."""
-    is_correct, accuracies = mark_correct(result), {}
+    is_correct = mark_correct(result)
+    accuracies = {}
     for subset in SUBSETS:
         mask = mark_subset(result, subset)
         if mask.any():
@@ -101,7 +102,8 @@ def compare_results(first: Result, second: Result) -> dict[str, tuple[float, ...
 def compute_interval(is_correct: np.ndarray, locations: np.ndarray) -> tuple[float, float]:
     """Return Wilson's 95% interval for one accuracy, which stays valid near 100%. Its n is the
     number of independent clips that would have the same variance."""
-    p, z = is_correct.mean(), 1.96
+    p = is_correct.mean()
+    z = 1.96
     variance, degrees = estimate_variance(is_correct, locations)
     n = degrees + 1.0  # the number of locations, which is used if they do not vary
     if 1e-20 < variance < np.inf:  # more than rounding error
@@ -124,7 +126,9 @@ def list_training_clips(result: Result) -> list[Clip]:
 
 def compute_breakdown(result: Result) -> results.Breakdown:
     """Return the interval, the log loss, the accuracy per group, and the confusion matrix."""
-    is_correct, labels, classes = mark_correct(result), result.labels, result.dataset["classes"]
+    is_correct = mark_correct(result)
+    labels = result.labels
+    classes = result.dataset["classes"]
     interval = compute_interval(is_correct.mean(axis=0), get_locations(result))
     probabilities = predict.compute_probabilities(result.scores)[:, np.arange(len(labels)), labels]
     log_loss = -np.log(np.maximum(probabilities, 1e-15)).mean()
@@ -150,7 +154,8 @@ def compute_breakdown(result: Result) -> results.Breakdown:
 def build_ensemble(members: list[Result]) -> Result:
     """Return the result of averaging the clip scores of each member's first run."""
     results.check_same_clips(members)
-    first, settings = members[0], members[0].settings
+    first = members[0]
+    settings = members[0].settings
     for member in members:
         if member.dataset["classes"] != first.dataset["classes"]:
             raise UserError(f"{first.directory} and {member.directory} have different classes")
@@ -208,11 +213,13 @@ def rescore_results(group: list[Result], test_argument: str, options: cli.Option
     clips, checksums, note = remove_overlap(directory, clips, group)
     arrays = {key: np.array(data.get_domains(clips, field)) for field, key in CLIP_KEYS.items()}
     recordings = [predict.Recording(clip.name, directory / clip.name) for clip in clips]
-    device, rescored = devices.select_device(options.device), []
+    device = devices.select_device(options.device)
+    rescored = []
     for result in group:
         members = [predict.load(run.directory, device) for run in result.runs]
         scores = [predict.average_chunks(c) for _, c in predict.score_files(members, recordings)]
-        train, classes = list_training_clips(result), list(map(fold_case, members[0].classes))
+        train = list_training_clips(result)
+        classes = list(map(fold_case, members[0].classes))
         field = data.get_domain_field(result.dataset["name"], train + clips) if train else ""
         result = replace(
             result,

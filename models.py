@@ -67,7 +67,9 @@ class Network(nn.Module):
 
     def __init__(self, convolutions: nn.Module, settings: Settings, inputs: int, classes: int):
         super().__init__()
-        self.inputs, self.classes, self.time_pool = inputs, classes, settings.time_pool
+        self.inputs = inputs
+        self.classes = classes
+        self.time_pool = settings.time_pool
         self.register_buffer("mean", torch.zeros(inputs, BANDS, 1))
         self.register_buffer("scale", torch.ones(inputs, BANDS, 1))
         self.convolutions = convolutions

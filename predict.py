@@ -40,7 +40,8 @@ class Chunk(NamedTuple):
 
 class Model:
     def __init__(self, network: Network, settings: Settings, dataset: dict):
-        self.network, self.settings = network, settings
+        self.network = network
+        self.settings = settings
         self.classes: list[str] = dataset["classes"]
         self.feature = Feature(dataset["rate"], settings.feature, settings.size)
         self.clip_frames: int = dataset["clip_frames"]  # of the dataset's longest clip
@@ -100,7 +101,8 @@ def score_chunks(members: list[Model], blocks: Iterable[Block]) -> list[Chunk]:
     chunks = []
     for samples, sample_rate in members[0].split_chunks(blocks):
         members[0].check_sample_rate(sample_rate)
-        segments, scores = {}, []  # models with the same feature share its extraction
+        segments = {}
+        scores = []
         for model in members:
             if model.feature not in segments:
                 segments[model.feature] = extract_segments((samples, sample_rate), model.feature)
@@ -181,7 +183,9 @@ def format_prediction(classes: list[str], scores: np.ndarray) -> list[str]:
 
 
 def format_segment_rows(name: str, classes: list[str], chunks: list[Chunk]) -> list[list[str]]:
-    rows, chunk_start, segment_seconds = [], 0.0, SEGMENT_FRAMES * HOP_SECONDS
+    rows = []
+    chunk_start = 0.0
+    segment_seconds = SEGMENT_FRAMES * HOP_SECONDS
     for chunk in chunks:
         for index, scores in enumerate(average_models(chunk.scores)):
             start = chunk_start + index * segment_seconds
@@ -215,7 +219,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.dataset and not args.system:
         raise UserError(f"--dataset={args.dataset} only selects a run of --system; drop it")
 
-    recordings, device = list_recordings(args.audio, args.dcase), devices.select_device(args.device)
+    recordings = list_recordings(args.audio, args.dcase)
+    device = devices.select_device(args.device)
     selected = [results.resolve_result(system, [args.runs], args.dataset) for system in args.system]
     members = [load(path, device) for path in [*(r.directory for r in selected), *args.model]]
     classes = members[0].classes

@@ -157,7 +157,8 @@ def fit(
     compute_losses = compiler.compile_step(compute_losses, model, hardware, run_steps)  # optional
     for epoch in range(len(history), settings.epochs):
         model.train()
-        start_time, figures = time.monotonic(), {"lr": optimizer.param_groups[0]["lr"]}
+        start_time = time.monotonic()
+        figures = {"lr": optimizer.param_groups[0]["lr"]}
         loss_sums: dict[str, Tensor] = {}  # on the device, so that no step synchronises
         batches = epoch_batches(segments, settings, epoch)
         for batch in show_progress(batches, "training", run_steps, "step", epoch * steps):
@@ -185,7 +186,8 @@ def fit(
 
 
 def describe_cost(model: models.Network) -> str:
-    parameters, multiply_adds = models.count_parameters(model), models.count_multiply_adds(model)
+    parameters = models.count_parameters(model)
+    multiply_adds = models.count_multiply_adds(model)
     return f"{parameters:,} parameters, {multiply_adds:,} multiply-adds a segment"
 
 
@@ -276,7 +278,8 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     snapshots.import_method_files()  # so that you can go on editing them
-    system, options = cli.parse_system(args.system), cli.get_options(args)
+    system = cli.parse_system(args.system)
+    options = cli.get_options(args)
     settings = cli.build_settings(system, cli.get_overrides(args))
     arguments = [args.dataset] if args.dataset else datasets.list_default_datasets(system, options)
     if args.prepare:

@@ -127,7 +127,9 @@ class Checkpointer:
     state_dict(), and plain ones that exist at the call to `resume` and have changed since."""
 
     def __init__(self, run: Run | None, interval_seconds: float, device: torch.device):
-        self.run, self.interval_seconds, self.device = run, interval_seconds, device
+        self.run = run
+        self.interval_seconds = interval_seconds
+        self.device = device
         self.initial_values: dict[str, bytes] = {}
         self.saved_epoch_count = 0
 
@@ -135,12 +137,14 @@ class Checkpointer:
         """Restore the caller's variables from the checkpoint, if any. Return the history."""
         if not self.run:
             return []
-        path, variables = self.run.weights_path, sys._getframe(1).f_locals
+        path = self.run.weights_path
+        variables = sys._getframe(1).f_locals
         self.initial_values = {k: pickle.dumps(v) for k, v in select_plain(variables).items()}
         if path.exists():
             with snapshots.ignore_reads():
                 checkpoint = load_file(path, self.device)
-            state, history = checkpoint["state"], checkpoint["history"]
+            state = checkpoint["state"]
+            history = checkpoint["history"]
             if checkpoint["format"] == 1:  # it lacks the scheduler's state, so replay its steps
                 with warnings.catch_warnings(action="ignore"):
                     for _ in range(len(history) * steps_per_epoch):
@@ -158,7 +162,8 @@ class Checkpointer:
                         f"{path} does not match the variable `{name}` of train.fit; create that"
                         " before the resume call and add --keep, or delete the file to restart"
                     ) from None
-            self.run.record["history"], self.saved_epoch_count = history, len(history)
+            self.run.record["history"] = history
+            self.saved_epoch_count = len(history)
             log(f"resuming after epoch {len(history)}")
         return self.run.record["history"]
 
@@ -195,10 +200,13 @@ def compute_logits(network: models.Network, settings: Settings, segments: np.nda
 def build_network(contents: Record, path: Path) -> models.Network:
     """Return the network of a loaded model or checkpoint, on the CPU. Raise UserError unless the
     current code reproduces the stored fingerprint and logits of the test signal."""
-    settings, dataset, state = parse_settings(contents), contents["dataset"], contents["state"]
+    settings = parse_settings(contents)
+    dataset = contents["dataset"]
+    state = contents["state"]
     if "finished" not in contents:  # of a checkpoint's state_dicts, the network's has "mean"
         state = next(part for part in state.values() if part and "mean" in part)
-    hint, script = "use the code that trained it", path.parent / "source" / "predict.py"
+    hint = "use the code that trained it"
+    script = path.parent / "source" / "predict.py"
     if script.exists():
         hint += f": {shlex.join(['python', str(script), '--model', str(path), 'AUDIO'])}"
     if settings.feature not in features.FEATURES:

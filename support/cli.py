@@ -66,7 +66,8 @@ class Parser(argparse.ArgumentParser):
         self.add_download_options()
 
     def add_training_options(self) -> None:
-        add, defaults = self.add_argument, Options()
+        add = self.add_argument
+        defaults = Options()
         add("--dataset", help="device, city, a directory or a clip table (default: the TAU sets)")
         self.add_device_option()
         add("--eager", action="store_true", help="no compilation")

@@ -37,7 +37,9 @@ class CompiledStep:
     """Each call is one real step, so counters and generators in `function` advance as usual."""
 
     def __init__(self, function: Callable, model: nn.Module, should_rewrite: bool):
-        self.function, self.model, self.should_rewrite = function, model, should_rewrite
+        self.function = function
+        self.model = model
+        self.should_rewrite = should_rewrite
         self.parameters = list(model.parameters())
         self.compiled_function: Callable | None = None
         self.rewritten_blocks: list[nn.Module] = []

@@ -27,7 +27,8 @@ class Hardware(NamedTuple):
     eager: bool = False  # no compilation
 
     def autocast(self) -> torch.autocast:
-        dtype, is_mixed = DTYPES[self.precision], self.precision != "fp32"
+        dtype = DTYPES[self.precision]
+        is_mixed = self.precision != "fp32"
         return torch.autocast(self.device.type, dtype, enabled=is_mixed, cache_enabled=False)
 
     def __str__(self) -> str:

@@ -44,7 +44,8 @@ class Run:
         """A setting newer than the run has its default. A deleted one is dropped if it was off."""
         defaults = serialise_settings(Settings())
         settings = {k: value for k, value in self.settings.items() if value or k in defaults}
-        system, script = self.record["system"], self.record["script"]
+        system = self.record["system"]
+        script = self.record["script"]
         return RunKey(system, script, defaults | settings, self.dataset["digest"])
 
     @property
@@ -136,7 +137,8 @@ def load_run(directory: Path) -> Run | None:
         record = json.loads(path.read_bytes())
         if record.pop("checksum") != hash_values(record) and record["format"] <= FORMAT_VERSION:
             raise ValueError("checksum mismatch")
-        run, path = Run(directory, upgrade_record(record, path)), directory / "scores.npz"
+        run = Run(directory, upgrade_record(record, path))
+        path = directory / "scores.npz"
         if run.is_finished and len(run.arrays["scores"]) != len(run.arrays["labels"]):
             raise ValueError("length mismatch")
         for path in list_kept_directories(directory):  # --keep fixes the values of newer settings
@@ -184,7 +186,9 @@ def has_same_code(first: Run, second: Run) -> bool:
     if not (first.sources and second.sources):
         return first.record["code"] == second.record["code"]
     # Either may have additions that the other lacks, so both directions are tried.
-    a, b, settings = first.sources[-1], second.sources[-1], first.key.settings
+    a = first.sources[-1]
+    b = second.sources[-1]
+    settings = first.key.settings
     return is_same_fingerprint(first.record["probe"], second.record["probe"]) and not (
         snapshots.list_changed_files(a, settings, b)
         and snapshots.list_changed_files(b, settings, a)

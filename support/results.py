@@ -81,7 +81,8 @@ class Result:
 
 
 def build_result(runs: list[Run], stale_reason: str = "", source_label: str = "") -> Result:
-    run, names = runs[0], runs[0].record["changes"]
+    run = runs[0]
+    names = runs[0].record["changes"]
     # Only a current run is known to agree with the defaults of settings that are newer than it.
     settings = run.settings if stale_reason or source_label else run.key.settings
     overrides = [f"{name}={run.settings[name]}" for name in names]
@@ -156,7 +157,8 @@ def load_results(
     ids: list[str], runs_directories: list[Path], dataset_argument: str | None, validate: bool
 ) -> list[Result]:
     """Return the results of the systems `ids`, or of all; with `validate`, of validation runs."""
-    results, all_runs = [], []
+    results = []
+    all_runs = []
     for directory in runs_directories:
         runs = load_finished_runs(directory)
         if len(runs_directories) > 1 and not runs:

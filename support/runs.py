@@ -147,7 +147,8 @@ def open_run(system: str, settings: Settings, dataset: Dataset, options: Options
     Only --keep writes anything."""
     requested = build_run(system, settings, dataset, options.runs)
     earlier_runs = sorted(load_earlier_runs(requested), key=lambda run: run.progress)
-    current, stale_runs = None, []  # with the requested key; the most advanced ones come last
+    current = None
+    stale_runs = []
     for run in earlier_runs:
         if not get_difference(run, requested):
             current = run
@@ -162,7 +163,8 @@ def open_run(system: str, settings: Settings, dataset: Dataset, options: Options
     predecessors = stale_runs or [r for r in earlier_runs if r.directory == requested.directory]
     # A run with no checkpoint may be in progress, so --overwrite, which moves it, leaves it alone.
     if current and (current.progress or not requested.replaces):
-        requested.directory, requested.has_directory = current.directory, True
+        requested.directory = current.directory
+        requested.has_directory = True
     elif predecessors:
         relation = "to replace" if requested.replaces else "beside"
         reason = get_difference(predecessors[-1], requested)
@@ -174,7 +176,8 @@ def open_run(system: str, settings: Settings, dataset: Dataset, options: Options
 
 def create_directory(preferred: Path) -> Path:
     """Create and return the first free one of `preferred`, `preferred`_v2 and so on."""
-    directory, version = preferred, 1
+    directory = preferred
+    version = 1
     while True:
         with suppress(FileExistsError):
             directory.mkdir(parents=True)

@@ -50,7 +50,8 @@ def format_table(table: Table, output_format: str) -> str:
     """Return the table as text, Markdown or LaTeX."""
     escapes = str.maketrans(ESCAPES[output_format] | dict.fromkeys("\t\r\n", " "))
     caption, *notes = [text.translate(escapes) for text in [table.caption, *table.notes]]
-    columns, alignments = [], ""
+    columns = []
+    alignments = ""
     for column in list_columns(table.rows):
         cells = [column.partition("#")[0], *(row.get(column, "") for row in table.rows)]
         cells = [cell.translate(escapes) for cell in cells]
@@ -109,7 +110,8 @@ def print_results(results: list[Result], ids: list[str], output_format: str) -> 
 def build_accuracy_tables(results: list[Result], ids: list[str]) -> list[Table]:
     """Return one table per version of the data. One version of each TAU set, preferably an official
     one, fills the papers' tables instead, and one more table for its other systems."""
-    groups, tables = group_by_data(results), []
+    groups = group_by_data(results)
+    tables = []
     test_groups = [g for g in groups if not (g[0].is_validation or g[0].test_argument)]
     test_groups.sort(key=lambda group: (group[0].dataset["official"], len(group)))
     preferred_groups = {group[0].dataset["name"]: group for group in test_groups}
@@ -269,7 +271,9 @@ def print_comparison(
     first: Result, second: Result, differences: dict[str, tuple[float, ...]], output_format: str
 ) -> None:
     """Print `differences`, which has both accuracies and the interval's half-width per subset."""
-    metadata, notes, shared = {}, [], list_shared_overrides([first, second])
+    metadata = {}
+    notes = []
+    shared = list_shared_overrides([first, second])
     for prefix, result in ("first", first), ("second", second):
         for column, cell in build_csv_row(result).items():
             if column not in SUBSETS and not column.startswith("published_"):
@@ -283,7 +287,8 @@ def print_comparison(
     if (first.seen != second.seen).any():
         notes.append("Clips that are seen for only one of the two count in Overall alone.")
 
-    rows, csv_rows = [], []
+    rows = []
+    csv_rows = []
     for subset, (a, b, half_width) in differences.items():
         cells = {"first": f"{a:.1f}", "second": f"{b:.1f}", "difference": f"{b - a:+.1f}"}
         low, high = f"{b - a - half_width:+.1f}", f"{b - a + half_width:+.1f}"

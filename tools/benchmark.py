@@ -107,9 +107,11 @@ def write_linked_dataset(
     """Write TAU's layout, in which the clips of each split are hard links to one recording."""
     (root / "evaluation_setup").mkdir(parents=True)
     (root / "audio").mkdir()
-    header, all_lines = "filename\tscene_label\n", []
+    header = "filename\tscene_label\n"
+    all_lines = []
     for split, city, count in ("train", "vienna", train_count), ("evaluate", "lisbon", test_count):
-        source, lines = write_recording(root / f"{split}.wav", 10, sample_rate), []
+        source = write_recording(root / f"{split}.wav", 10, sample_rate)
+        lines = []
         for i in range(count):
             name = f"audio/s{i % 10}-{city}-{i // 30}-{i}-a.wav"
             os.link(source, root / name)
@@ -170,7 +172,8 @@ def time_epoch(
     `reuse_batch`, every step gets the same batch, which leaves out the cost of reading data."""
     settings = replace(SYSTEMS[system], precision=precision, epochs=7)
     segments = train.load_segments(dataset, settings, create_options(directory))
-    start_times, epoch_batches = [], train.epoch_batches
+    start_times = []
+    epoch_batches = train.epoch_batches
     first_batch = next(epoch_batches(segments, settings, 0))
 
     def start_epoch(segments: Segments, settings: Settings, epoch: int) -> Iterator[train.Batch]:
@@ -225,7 +228,8 @@ def measure_epoch(directory: Path) -> Iterator[Measurement]:
 
 
 def time_extraction(directory: Path, clip_count: int, worker_count: int) -> float:
-    settings, options = SYSTEMS["5"], create_options(directory)
+    settings = SYSTEMS["5"]
+    options = create_options(directory)
     argument = write_linked_dataset(directory / "data", clip_count)
     dataset = datasets.load_dataset(argument, settings, options)
     entry = cache.CacheEntry(dataset, settings, options.cache)
@@ -234,7 +238,8 @@ def time_extraction(directory: Path, clip_count: int, worker_count: int) -> floa
 
 
 def measure_extraction(directory: Path) -> Iterator[Measurement]:
-    cpu_count, clip_count = get_cpu_count(), 1000 * get_cpu_count()
+    cpu_count = get_cpu_count()
+    clip_count = 1000 * get_cpu_count()
     seconds = call_in_new_process(time_extraction, directory / "all", clip_count, cpu_count)
     serial = call_in_new_process(time_extraction, directory / "serial", clip_count, 1)
     tenth = call_in_new_process(time_extraction, directory / "tenth", clip_count // 10, cpu_count)

@@ -93,7 +93,8 @@ def generate_synthetic_clips() -> Iterator[GeneratedClip]:
     for index, scene in enumerate(SCENES):
         scene_db = rng.normal(0, 4, 8)
         for location in range(15):
-            background, is_train = scene_db + rng.normal(0, 2, 8), location < 10
+            background = scene_db + rng.normal(0, 2, 8)
+            is_train = location < 10
             for segment in range(4 if is_train else 2):
                 wave = generate_scene(scene, background, rng)
                 for device in [SEEN_DEVICES[(location + segment) % 3]] if is_train else devices:

@@ -52,10 +52,13 @@ def create_figure(width: float, height: float) -> Figure:
 
 def draw_decomposition(file: str | None = None) -> Figure:
     if file:
-        wave, name = read_wave(Path(file)), Path(file).name
+        wave = read_wave(Path(file))
+        name = Path(file).name
     else:
-        rng, background = np.random.default_rng(0), np.array([0, 6, -4, 8, -6, 4, 0, -5])
-        wave, name = generate_scene("forest", background, rng), "a synthetic scene"
+        rng = np.random.default_rng(0)
+        background = np.array([0, 6, -4, 8, -6, 4, 0, -5])
+        wave = generate_scene("forest", background, rng)
+        name = "a synthetic scene"
     s = features.extract_feature(wave, SAMPLE_RATE, "logmel", 0)[0]
     s_long, s_short = features.sdbd(s, 201)
     harmonic, percussive = features.extract_feature(wave, SAMPLE_RATE, "hpss", 201)
@@ -68,7 +71,8 @@ def draw_decomposition(file: str | None = None) -> Figure:
         (axes["H"], harmonic, "HPSS 201: harmonic"),
         (axes["P"], percussive, "HPSS 201: percussive"),
     ]
-    centres, hz = features.mel_edges(SAMPLE_RATE)[1:-1], [250, 1000, 2000, 4000, 8000, 16000]
+    centres = features.mel_edges(SAMPLE_RATE)[1:-1]
+    hz = [250, 1000, 2000, 4000, 8000, 16000]
     extent = (0, s.shape[1] * features.HOP_SECONDS, 0, len(s))
     for ax, image, title in panels:
         low, high = np.percentile(s, 1), s.max()
@@ -185,7 +189,8 @@ def draw_curves(selected: list[Result]) -> Figure:
 
 def draw_confusion(selected: list[Result]) -> Figure:
     result = evaluate.build_ensemble(selected)
-    counts, classes = evaluate.compute_breakdown(result).confusion, result.dataset["classes"]
+    counts = evaluate.compute_breakdown(result).confusion
+    classes = result.dataset["classes"]
     percent = 100 * counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     height = 3 + 0.45 * len(classes)
     figure = create_figure(height + 1, height)
@@ -211,7 +216,9 @@ def draw_robustness(selected: list[Result]) -> Figure:
     families = list(dict.fromkeys(row.feature.split("_")[0] for row in SYSTEMS.values()))
     for ax, group in zip(figure.subplots(len(groups), squeeze=False).flat, groups, strict=True):
         shared_overrides = tables.list_shared_overrides(group)
-        handles, points, labels = {}, [], []
+        handles = {}
+        points = []
+        labels = []
         for result in group:
             accuracies = evaluate.compute_accuracies(result)
             family = result.settings["feature"].split("_")[0]

@@ -89,7 +89,8 @@ def compute_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 def sample_mixup_batch(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     indices = torch.randint(len(x), (100,), device=x.device)
     x, y = x[indices].float(), y[indices]
-    partner, w = torch.rand(100, device=x.device).argsort(), torch.rand(100, 1, device=x.device)
+    partner = torch.rand(100, device=x.device).argsort()
+    w = torch.rand(100, 1, device=x.device)
     return torch.lerp(x[partner], x, w[..., None, None]), torch.lerp(y[partner], y, w)
 
 
@@ -130,7 +131,8 @@ def build_stock_step(input_count: int, auxiliary: bool, device: str) -> Callable
         optimizer.step()
 
     torch.cuda.synchronize()
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         for _ in range(3):
             step()

@@ -50,8 +50,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--name", default="Name_Institute", help="starts each file's name")
     parser.add_argument("--out", type=Path, default=Path("submission"), help="default: submission/")
     args = parser.parse_args(argv)
-    overrides, options = cli.get_overrides(args), cli.get_options(args)
-    directory, dataset_argument = datasets.follow_pointer(args.audio), args.dataset or "device"
+    overrides = cli.get_overrides(args)
+    options = cli.get_options(args)
+    directory = datasets.follow_pointer(args.audio)
+    dataset_argument = args.dataset or "device"
     if not re.fullmatch(r"[A-Za-z0-9-]+_[A-Za-z0-9-]+", args.name):
         raise UserError(f"--name must have the form Name_Institute, not '{args.name}'")
     if not directory.is_dir():

@@ -191,7 +191,9 @@ def run_jobs(
 
     work = [clip_counts[job.dataset_argument] * job.settings.epochs for job in pending]
     groups = [list(group) for _, group in groupby(pending, Job.get_feature_key)]
-    failures, finished_work, elapsed_seconds = [], 0, 0.0
+    failures = []
+    finished_work = 0
+    elapsed_seconds = 0.0
     for group_jobs, next_jobs in zip_longest(groups, groups[1:]):
         with ExitStack() as stack:
             if device_type == "cuda" and next_jobs:
@@ -199,7 +201,8 @@ def run_jobs(
             for job in group_jobs:
                 estimate = format_estimate(sum(work), finished_work, elapsed_seconds)
                 log(f"\n== {len(work)} of {len(jobs)} runs left{estimate}")
-                start_time, job_work = time.monotonic(), work.pop(0)
+                start_time = time.monotonic()
+                job_work = work.pop(0)
                 if run_command("train.py", [*job.format_arguments(options), "--no-table"]):
                     finished_work += job_work
                     elapsed_seconds += time.monotonic() - start_time
@@ -217,14 +220,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_prepare_options()
     parser.add_training_options()
     args = parser.parse_intermixed_args(argv)
-    overrides, options = cli.get_overrides(args), cli.get_options(args)
+    overrides = cli.get_overrides(args)
+    options = cli.get_options(args)
     ids = list(dict.fromkeys(map(cli.parse_system, args.ids)))
     if args.seeds is not None and ("seed" in overrides or not 1 <= args.seeds <= 100):
         raise UserError(f"--seeds must be from 1 to 100 and excludes --seed; got {args.seeds}")
     if args.demo:
         if args.dataset:
             raise UserError(f"--demo creates its own dataset; drop --dataset={args.dataset}")
-        ids, overrides = ids or DEMO_IDS, DEMO_OVERRIDES | overrides
+        ids = ids or DEMO_IDS
+        overrides = DEMO_OVERRIDES | overrides
         args.dataset = str(args.datasets / "synthetic-demo")
     jobs = list_jobs(ids or PAPER, args.dataset, args.seeds, overrides)
     if args.demo and not run_command("tools/demo_data.py", [args.dataset]):
