@@ -272,7 +272,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--test", metavar="CLIPS", help="score CLASS/ directories, a clip table or a test split")
     add("--published", action="store_true", help="only the papers' accuracies")
     parser.add_device_option()
-    parser.add_directory_options("datasets", "cache")
+    parser.add_directory_options("datasets")
     args = parser.parse_args(argv)
     ids = [args.system] if args.system else args.only
     if args.published:

@@ -103,10 +103,11 @@ class Network(nn.Module):
     @torch.no_grad()
     def logits(self, segments: Tensor) -> Tensor:
         """Map segments in dB to (batch, classes), in eval mode and in float32 on every device."""
-        was_training = self.training
+        modes = {layer: layer.training for layer in self.modules()}  # frozen layers have their own
         self.eval()
         logits, _ = self(self.normalise(segments))
-        self.train(was_training)
+        for layer, was_training in modes.items():
+            layer.training = was_training
         return logits
 
     def scores(self, segments: Tensor) -> Tensor:

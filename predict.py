@@ -7,6 +7,7 @@ python predict.py --model a/model.pt --model b/model.pt --segments walk.flac
 import glob
 import sys
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +22,8 @@ from support import audio, cli, results, snapshots, tables
 from support.audio import Block
 from support.extraction import Feature
 from support.utils import UserError, log, run_script, show_progress
-from systems import Settings
 lazy from models import Network, compute_clip_score
-lazy from support import checkpoints, devices
+lazy from support import devices, model_files
 
 BATCH_SIZE = 32  # segments
 
@@ -39,11 +39,13 @@ class Chunk(NamedTuple):
 
 
 class Model:
-    def __init__(self, network: Network, settings: Settings, dataset: dict):
+    def __init__(self, network: Network, contents: dict):
         self.network = network
-        self.settings = settings
+        self.contents = contents  # of model.pt
+        self.settings = model_files.parse_settings(contents)
+        dataset = contents["dataset"]
         self.classes: list[str] = dataset["classes"]
-        self.feature = Feature(dataset["rate"], settings.feature, settings.size)
+        self.feature = Feature(dataset["rate"], self.settings.feature, self.settings.size)
         self.clip_frames: int = dataset["clip_frames"]  # of the dataset's longest clip
         self.file_rates = dataset.get("file_rates")  # the training files' lowest and highest
 
@@ -59,6 +61,21 @@ class Model:
                 with torch.no_grad():
                     outputs.append(self.network.convolutions(self.network.normalise(x)))
         return torch.cat(outputs).cpu().numpy()
+
+    def save(self, path: str | Path) -> None:
+        """Write the network as it is now, such as after pruning, for `load` and --model."""
+        path = Path(path)
+        if path.is_dir() or (path.name == "model.pt" and path.with_name("run.json").exists()):
+            raise UserError(f"{path} is a directory or a run's own model; name a new file")
+        logits = model_files.compute_logits(self.network, self.contents)
+        try:
+            # By attribute, since the state_dict of a pruned or parametrised layer has other keys.
+            state = {k: attrgetter(k)(self.network).detach().cpu() for k in self.contents["state"]}
+            contents = self.contents | {"state": state, "logits": logits.tolist()}
+            model_files.build_network(contents, path)
+        except AttributeError, UserError:
+            raise UserError(f"cannot save {path}: its layers differ from models.build's") from None
+        model_files.save_file(path, contents)
 
     def split_chunks(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """Yield chunks as long as the dataset's longest clip. Each is treated as a clip; otherwise
@@ -83,11 +100,11 @@ class Model:
 def load(path: str | Path, device: str | torch.device | None = None) -> Model:
     """Load a run directory or its model.pt. The default device is a GPU, if one works."""
     path = Path(path, "model.pt") if Path(path).is_dir() else Path(path)
-    contents = checkpoints.load_file(path)
+    contents = model_files.load_file(path)
     if "finished" not in contents:
         raise UserError(f"{path} is not a finished model; name a model.pt")
-    network = checkpoints.build_network(contents, path).to(device or devices.select_device(None))
-    return Model(network, checkpoints.parse_settings(contents), contents["dataset"])
+    network = model_files.build_network(contents, path).to(device or devices.select_device(None))
+    return Model(network, contents)
 
 
 def extract_segments(chunk: Block, feature: Feature) -> np.ndarray:
@@ -212,7 +229,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--segments", action="store_true", help="one row per 1.28 s")
     add("--dcase", action="store_true", help="DCASE's format, with every class's probability")
     parser.add_device_option()
-    parser.add_directory_options()
+    parser.add_directory_options("runs")
     args = parser.parse_intermixed_args(argv)
     if not args.system and not args.model:
         raise UserError("name a model with --system ID or --model FILE")

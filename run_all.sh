@@ -35,6 +35,8 @@ done
 [ -n "$python" ] || fail "Python 3.15 is needed; to get it: pipx run uv venv --clear --seed --python 3.15 \"$root/.venv\" (on Debian or Ubuntu, first: sudo apt install pipx)"
 
 if ! has_packages "$python"; then
+    exec 9<"$root/requirements.txt"
+    flock 9 2>/dev/null || true # where flock works, simultaneous starts install one at a time
     if ! is_new_enough "$bin/python" || ! "$bin/python" -c 'import pip' 2>/dev/null; then
         echo "Creating $root/.venv with Python 3.15" >&2
         is_new_enough "$bin/python" || rm -rf "$root/.venv"
@@ -43,10 +45,11 @@ if ! has_packages "$python"; then
     fi
     python="$bin/python"
     if ! has_packages "$python"; then
-        echo "Installing the packages into $root/.venv" >&2
-        "$python" -m pip install --quiet -r "$root/requirements.txt" >&2 ||
+        echo "Installing the packages into $root/.venv (6 GB; this takes a few minutes)" >&2
+        "$python" -m pip install -r "$root/requirements.txt" >&2 ||
             fail "could not install the packages; see pip's message above"
     fi
+    exec 9<&-
     echo "Using .venv. To run the scripts yourself: source \"$bin/activate\"" >&2
 fi
 

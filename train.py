@@ -19,9 +19,10 @@ lazy import torch
 lazy import torch.nn.functional as F
 lazy from torch import Tensor
 
-from support import snapshots  # first, as it records the files that the other imports read
+from support import snapshots
 
-# isort: split
+snapshots.start_recording()  # here, to include the files that the other imports read
+
 import data
 from support import cache, cli, datasets, published, runs
 from support.cli import Options
@@ -31,7 +32,8 @@ from systems import SYSTEMS, Settings
 lazy import evaluate
 lazy import models
 lazy from losses import AUXILIARY, bce_loss
-lazy from support import checkpoints, compiler, devices, download
+lazy from support import compiler, devices, download
+lazy from support.checkpoints import resume_epochs
 lazy from support.segments import Segments, open_segments
 
 HALVE_LR_EVERY = 4  # epochs
@@ -149,13 +151,12 @@ def fit(
         optimizer, partial(get_lr_factor, settings, steps)
     )
     scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-    # Checkpoints hold the numbers, tensors and state_dicts of fit; create yours above this line.
-    checkpointer = checkpoints.Checkpointer(run, options.save_every, hardware.device)
-    history = checkpointer.resume(steps)
+    history = run.record["history"] if run else []
 
     compute_losses = batch_losses
     compute_losses = compiler.compile_step(compute_losses, model, hardware, run_steps)  # optional
-    for epoch in range(len(history), settings.epochs):
+    # A checkpoint holds every variable that exists at this line, and restores it here.
+    for epoch in resume_epochs(run, settings.epochs, options.save_every, hardware.device):
         model.train()
         start_time = time.monotonic()
         figures = {"lr": optimizer.param_groups[0]["lr"]}
@@ -177,11 +178,11 @@ def fit(
         if settings.validate:  # the "test" clips are then the validation clips
             figures["accuracy"] = compute_validation_accuracy(model, settings, segments)
         figures["seconds"] = time.monotonic() - start_time
-        checkpoints.log_epoch(history, model, figures, str(hardware))
-        checkpointer.save_if_due()
+        runs.log_epoch(history, model, figures, str(hardware))
 
     if len(history) * steps < SHORT_RUN_STEPS:
-        recompute_batch_norm(model, settings, segments)
+        layer_count = recompute_batch_norm(model, settings, segments)
+        log(f"under {SHORT_RUN_STEPS} steps: recomputed the statistics of {layer_count} BN layers")
     return model
 
 
@@ -200,15 +201,18 @@ def compute_validation_accuracy(
     return 100 * np.mean(scores.argmax(axis=1) == segments.test_labels)
 
 
-def recompute_batch_norm(model: models.Network, settings: Settings, segments: Segments) -> None:
-    """Replace BN's running statistics with plain means over training batches."""
+def recompute_batch_norm(model: models.Network, settings: Settings, segments: Segments) -> int:
+    """Replace BN's running statistics with plain means over training batches, except in layers
+    that are frozen in eval mode. Return the number of layers."""
+    if not model.training:  # after a model.eval(), only the parameters tell what is frozen
+        for layer in model.modules():
+            layer.training = all(p.requires_grad for p in layer.parameters(recurse=False))
     momenta = {}
     for layer in model.modules():
-        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training:
             momenta[layer] = layer.momentum
             layer.reset_running_stats()
             layer.momentum = None
-    model.train()
     epochs = math.ceil(BATCH_NORM_BATCHES / count_epoch_steps(segments, settings))
     for epoch in range(epochs):
         for batch in islice(epoch_batches(segments, settings, epoch), BATCH_NORM_BATCHES):
@@ -216,6 +220,7 @@ def recompute_batch_norm(model: models.Network, settings: Settings, segments: Se
                 batch_losses(model, settings, batch)
     for layer, momentum in momenta.items():
         layer.momentum = momentum
+    return len(momenta)
 
 
 def score_test_clips(model: models.Network, settings: Settings, segments: Segments) -> np.ndarray:
@@ -249,12 +254,16 @@ def prepare_features(requests: list[tuple[str, Settings]], options: Options) -> 
     cache.prepare_entries(entries, options)
 
 
-def train(system: str, settings: Settings, dataset_argument: str, options: Options) -> Run:
-    """Reuse or resume the run with the same settings, data and code, or train a new one."""
+def train(
+    system: str, settings: Settings, dataset_argument: str, options: Options, reuse: bool = False
+) -> Run:
+    """Resume the unfinished run with the same settings, data and code, or train a new one. With
+    `reuse` or --keep, a finished one is returned instead."""
     dataset = datasets.load_dataset(dataset_argument, settings, options)
-    run = runs.open_run(system, settings, dataset, options)
+    requested = runs.build_run(system, settings, dataset, options.runs)
+    run = runs.select_run(requested, options, should_reuse=reuse or options.keep)
     if run.is_finished:
-        log(f"{run.directory} is finished; to train it again, delete that directory")
+        log(f"{run.directory} is finished")
         return run
     segments = open_segments(dataset, settings, options)
     with runs.start_run(run):
@@ -284,7 +293,12 @@ def main(argv: list[str] | None = None) -> None:
     arguments = [args.dataset] if args.dataset else datasets.list_default_datasets(system, options)
     if args.prepare:
         return prepare_features([(argument, settings) for argument in arguments], options)
-    finished_runs = [train(system, settings, argument, options) for argument in arguments]
+    last = arguments[-1]
+    finished_runs = []
+    for argument in arguments:
+        # If the second TAU set's run was interrupted, this command has finished the first.
+        reuse = argument != last and runs.can_resume(system, settings, last, options)
+        finished_runs.append(train(system, settings, argument, options, reuse))
     evaluate.print_runs(finished_runs, as_table=not args.no_table)
 
 

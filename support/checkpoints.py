@@ -1,248 +1,206 @@
-"""checkpoint.pt and model.pt: the state of train.fit between epochs, and a trained network."""
+"""checkpoint.pt: the local variables of train.fit between epochs.
+
+Each object that the variables reach at the loop's header has a path, such as "optimizers[0]", and
+is restored in place, so aliases survive. A value that is created later must be plain data.
+"""
 
 import io
 import math
-import pickle
-import shlex
 import sys
+import time
 import warnings
-import zipfile
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
-from itertools import chain, repeat
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-import data
-import features
-import models
-from support import extraction, records, snapshots
+from support import model_files, snapshots
+from support.compiler import CompiledStep
 from support.records import Record, Run
-from support.utils import UserError, log, write_atomically
+from support.segments import Segments
+from support.utils import UserError, log
 from systems import Settings
 
-LOGIT_TOLERANCE = 0.005  # relative to the largest logit; covers another host's rounding
-EPOCH_LINE = "epoch {epoch:3d}  lr {lr:.2e}  loss {loss:.4f}  aux {aux_loss:9.4f}  {seconds:6.1f} s"
-EPOCH_FIELDS = {"epoch", "lr", "loss", "aux_loss", "seconds"}
+REFERENCE = "\0"  # followed by a path, it stands for that object
+SCALARS = (bool, int, float, str, type(None))
+CONSTANTS: tuple = (Settings, Segments, Run, CompiledStep, Path, torch.device, torch.dtype, range)
+CONSTANTS += (tuple, type, ModuleType, BuiltinFunctionType, np.generic)
 
 
-def log_epoch(history: list[Record], model: models.Network, metrics: Record, hardware: str) -> None:
-    """Append the epoch's metrics to `history` and print them. Stop if a value is not finite."""
-    entry = {"epoch": len(history) + 1} | {name: float(value) for name, value in metrics.items()}
-    sums = torch.stack([tensor.sum().float() for tensor in model.state_dict().values()])
-    if not (sums.isfinite().all() and all(map(math.isfinite, entry.values()))):
-        raise UserError(
-            f"the loss is not finite in epoch {entry['epoch']}; lower --lr or use --precision fp32"
-        )
-    history.append(entry | {"hardware": hardware})
-    line = EPOCH_LINE.format_map(dict.fromkeys(EPOCH_FIELDS, 0) | entry)
-    log(line + "".join(f"  {k} {v:.4g}" for k, v in entry.items() if k not in EPOCH_FIELDS))
+def list_children(value: Any, path: str) -> list[tuple[str, Any]]:
+    if isinstance(value, nn.Module):  # for the parameters' requires_grad and the layers' modes
+        members = [*value.named_parameters(recurse=False), *value.named_children()]
+        return [(f"{path}.{name}", member) for name, member in members]
+    if isinstance(value, dict | list | tuple | deque):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(f"{path}[{key!r}]", item) for key, item in items]
+    return []
 
 
-def save_file(run: Run, contents: Record) -> None:
-    """Write the run's record and `contents` to its weights_path, after updating its source/."""
-    run.save_source()
-    buffer = io.BytesIO()  # torch.save would report a full disk as a RuntimeError
-    torch.save(run.record | contents, buffer)
-    write_atomically(run.weights_path, buffer.getbuffer())
-
-
-def load_file(path: Path, device: torch.device | str = "cpu") -> Record:
-    """Load a model or a checkpoint. Tensors that were saved from a GPU go to `device`."""
-
-    def map_storage(storage: Any, saved_device: str) -> Any:
-        return storage if saved_device == "cpu" else storage.to(device=torch.device(device))
-
-    with open(path, "rb") as file:
-        try:
-            if zipfile.ZipFile(file).testzip():  # torch.load does not verify the checksums
-                raise ValueError("checksum mismatch")
-            file.seek(0)
-            return records.upgrade_record(torch.load(file, map_storage, weights_only=True), path)
-        except UserError:
-            raise
-        except Exception:  # zipfile, pickle and torch each raise many types
-            raise UserError(
-                f"{path} is damaged or not from train.py; copy it again or delete it"
-            ) from None
-
-
-def is_plain(value: Any) -> bool:
-    """Return whether `value` is a number, text, a tensor, a numpy value, or a container of them."""
-    if isinstance(value, dict):
-        return is_plain(list(value.items()))
-    if type(value) in (list, tuple, set):
-        return all(map(is_plain, value))
-    numpy_types = np.generic | np.ndarray | np.random.Generator
-    return isinstance(value, int | float | str | None | torch.Tensor | numpy_types)
-
-
-def convert_to_builtin(value: Any) -> Any:
-    """Replace the numpy values and defaultdicts in `value`, which weights_only=True refuses."""
-    if type(value) in (dict, defaultdict):
-        return dict(convert_to_builtin(list(value.items())))
-    if type(value) in (list, tuple, set):
-        return type(value)(map(convert_to_builtin, value))
+def get_state(value: Any) -> Any:
+    """Return what set_state needs, or None for a constant. Raise TypeError for an unknown type."""
+    if hasattr(type(value), "load_state_dict"):
+        return value.state_dict()
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, Tensor):
+        return value.detach().requires_grad_(value.requires_grad)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict | list | set | deque):
+        return dict(value) if isinstance(value, dict) else list(value)
+    if isinstance(value, FunctionType):  # a closure of fit's own has only fit's variables
+        if not value.__closure__ or value.__qualname__.startswith("fit."):
+            return None
+    elif isinstance(value, CONSTANTS):
+        return None
+    raise TypeError
 
 
-def restore_value(current: Any, saved: Any) -> Any:
-    """Return `saved` in the type of `current`. Containers and trained tensors keep their identity,
-    since an optimiser may refer to them."""
-    if isinstance(current, torch.Tensor) and current.requires_grad:
-        current.data.copy_(saved)
-    elif isinstance(current, np.random.Generator):
-        current.bit_generator.state = saved
+def set_state(value: Any, state: Any) -> None:
+    if hasattr(value, "load_state_dict"):
+        if state:  # a GradScaler has no state outside fp16
+            value.load_state_dict(state)
+    elif isinstance(value, torch.Generator | np.random.RandomState):
+        value.set_state(state)
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = state
+    elif isinstance(value, Tensor):
+        value.requires_grad_(state.requires_grad).data.copy_(state.detach())
+    elif isinstance(value, np.ndarray):
+        if not np.array_equal(value, state):  # a read-only array is always equal
+            value[...] = state
+    elif state is not None:
+        value.clear()
+        value.extend(state) if isinstance(value, list | deque) else value.update(state)
+
+
+def restore_format_4_value(current: Any, saved: Any) -> Any:
+    """Return a variable of formats 3 and 4, which stored values in place of references."""
+    if isinstance(current, list) and isinstance(saved, list):
+        saved[: len(current)] = map(restore_format_4_value, current, saved, strict=False)
     elif isinstance(current, dict) and isinstance(saved, dict):
-        items = {key: restore_value(current.get(key), item) for key, item in saved.items()}
-        current.clear()
-        current |= items
-    elif isinstance(current, list) and isinstance(saved, list):
-        current[:] = map(restore_value, chain(current, repeat(None)), saved, strict=False)
-    else:
+        saved = {key: restore_format_4_value(current.get(key), item) for key, item in saved.items()}
+    elif not (isinstance(current, np.random.Generator) or getattr(current, "requires_grad", False)):
         return np.array(saved) if isinstance(current, np.ndarray) else saved
+    set_state(current, saved)
     return current
 
 
-def select_stateful(variables: Mapping[str, Any]) -> Record:
-    """Return the variables that have a state_dict(), except layers of another one."""
-    stateful = {k: v for k, v in variables.items() if hasattr(type(v), "load_state_dict")}
-    modules = [value for value in stateful.values() if isinstance(value, torch.nn.Module)]
-    layers = [layer for module in modules for layer in list(module.modules())[1:]]
-    return {k: v for k, v in stateful.items() if v not in layers or k == "model"}
-
-
-def select_plain(variables: Mapping[str, Any]) -> Record:
-    return {name: convert_to_builtin(value) for name, value in variables.items() if is_plain(value)}
+def map_container(function: Callable, value: Any) -> Any:
+    """Apply `function` to a container's keys and items. Raise TypeError for any other type."""
+    if type(value) in (dict, OrderedDict, Counter):
+        return type(value)({function(key): function(item) for key, item in value.items()})
+    if type(value) in (list, tuple, set):
+        return type(value)(map(function, value))
+    raise TypeError
 
 
 class Checkpointer:
-    """Saves and restores the local variables of the function that calls its methods: those with a
-    state_dict(), and plain ones that exist at the call to `resume` and have changed since."""
+    def __init__(self, variables: MutableMapping[str, Any]):
+        self.variables = variables
+        self.names = list(variables)
+        self.objects: dict[str, Any] = {}  # by path
+        self.paths: dict[int, str] = {}  # by id()
+        pending = list(variables.items())
+        for path, value in pending:  # breadth first, so that a variable's path is its name
+            if type(value) not in SCALARS and id(value) not in self.paths:
+                self.objects[path] = value
+                self.paths[id(value)] = path
+                pending += list_children(value, path)
 
-    def __init__(self, run: Run | None, interval_seconds: float, device: torch.device):
-        self.run = run
-        self.interval_seconds = interval_seconds
-        self.device = device
-        self.initial_values: dict[str, bytes] = {}
-        self.saved_epoch_count = 0
+    def capture(self) -> Record:
+        """Return the checkpoint's contents, or {} if a variable cannot be stored."""
+        contents: Record = {"state": {}, "attributes": {}, "variables": {}}
+        try:
+            for path, value in self.objects.items():
+                contents["state"][path] = self.encode(get_state(value))
+                if isinstance(value, nn.Module):  # such as `training`, or dropout's `p`
+                    attributes = {k: v for k, v in vars(value).items() if type(v) in SCALARS}
+                    contents["attributes"][path] = attributes
+            for path in filter(self.variables.__contains__, self.names):
+                contents["variables"][path] = self.encode(self.variables[path])
+            return contents
+        except TypeError, ValueError:
+            log(f"warning: no checkpoints are written, as `{path}` in fit cannot be restored")
+            return {}
 
-    def resume(self, steps_per_epoch: int) -> list[Record]:
-        """Restore the caller's variables from the checkpoint, if any. Return the history."""
-        if not self.run:
-            return []
-        path = self.run.weights_path
-        variables = sys._getframe(1).f_locals
-        self.initial_values = {k: pickle.dumps(v) for k, v in select_plain(variables).items()}
-        if path.exists():
-            with snapshots.ignore_reads():
-                checkpoint = load_file(path, self.device)
-            state = checkpoint["state"]
-            history = checkpoint["history"]
-            if checkpoint["format"] == 1:  # it lacks the scheduler's state, so replay its steps
-                with warnings.catch_warnings(action="ignore"):
-                    for _ in range(len(history) * steps_per_epoch):
-                        variables["scheduler"].step()
-                optimizer = variables["optimizer"].state_dict() | {"state": state.pop("adam")}
-                state |= {"optimizer": optimizer, "scheduler": None}
-            for name in checkpoint["variables"].keys() & self.initial_values.keys():
-                variables[name] = restore_value(variables[name], checkpoint["variables"][name])
-            for name in state | select_stateful(variables):
-                try:
-                    if state[name]:  # a GradScaler has no state outside fp16
-                        variables[name].load_state_dict(state[name])
-                except RuntimeError, ValueError, KeyError, AttributeError:
-                    raise UserError(
-                        f"{path} does not match the variable `{name}` of train.fit; create that"
-                        " before the resume call and add --keep, or delete the file to restart"
-                    ) from None
-            self.run.record["history"] = history
-            self.saved_epoch_count = len(history)
-            log(f"resuming after epoch {len(history)}")
-        return self.run.record["history"]
+    def encode(self, value: Any) -> Any:
+        """Return `value` in types that weights_only=True loads. Bytes stand for a numpy value."""
+        if id(value) in self.paths:
+            return REFERENCE + self.paths[id(value)]
+        if isinstance(value, np.generic | np.ndarray):
+            buffer = io.BytesIO()
+            np.save(buffer, value, allow_pickle=False)
+            return buffer.getvalue()
+        if type(value) in (*SCALARS, Tensor):
+            return value
+        return map_container(self.encode, value)
 
-    def save_if_due(self) -> None:
-        """Write a checkpoint if the unsaved epochs took at least `interval_seconds`."""
-        unsaved = self.run.record["history"][self.saved_epoch_count :] if self.run else []
-        if self.run and sum(entry["seconds"] for entry in unsaved) >= self.interval_seconds:
-            variables = sys._getframe(1).f_locals
-            state = {name: value.state_dict() for name, value in select_stateful(variables).items()}
-            changed = {}
-            for name, value in select_plain(variables).items():
-                if name in self.initial_values and pickle.dumps(value) != self.initial_values[name]:
-                    changed[name] = value
-            save_file(self.run, {"state": convert_to_builtin(state), "variables": changed})
-            self.saved_epoch_count += len(unsaved)
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, str) and value.startswith(REFERENCE):
+            return self.objects[value.removeprefix(REFERENCE)]
+        if isinstance(value, bytes):
+            return np.load(io.BytesIO(value))[()]
+        return value if isinstance(value, (*SCALARS, Tensor)) else map_container(self.decode, value)
 
-
-def parse_settings(record: Record) -> Settings:
-    """Return the record's settings. A field that is newer than the record has its default."""
-    values: dict[str, Any] = {}
-    for name, default in asdict(Settings()).items():
-        value = record["settings"].get(name, default)
-        values[name] = tuple(value) if isinstance(default, tuple) else value
-    return Settings(**values)
-
-
-def compute_logits(network: models.Network, settings: Settings, segments: np.ndarray) -> np.ndarray:
-    components = data.select_components(segments.shape[1], settings)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return network.logits(torch.from_numpy(segments[:, components])).numpy()
+    def restore(self, checkpoint: Record) -> None:
+        state = checkpoint["state"]
+        if checkpoint["format"] == 1:  # it lacks the scheduler's state, so replay its steps
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(len(checkpoint["history"]) * self.variables["steps"]):
+                    self.variables["scheduler"].step()
+            optimizer = self.variables["optimizer"].state_dict() | {"state": state.pop("adam")}
+            state |= {"optimizer": optimizer, "scheduler": None}
+        for name in checkpoint["variables"].keys() & self.names:
+            saved = checkpoint["variables"][name]
+            if checkpoint["format"] < 5:
+                self.variables[name] = restore_format_4_value(self.variables[name], saved)
+            else:
+                self.variables[name] = self.decode(saved)
+        for path, value in self.objects.items():
+            if path in state or (path in self.names and hasattr(value, "load_state_dict")):
+                set_state(value, self.decode(state[path]))
+            for name, attribute in checkpoint.get("attributes", {}).get(path, {}).items():
+                setattr(value, name, attribute)
 
 
-def build_network(contents: Record, path: Path) -> models.Network:
-    """Return the network of a loaded model or checkpoint, on the CPU. Raise UserError unless the
-    current code reproduces the stored fingerprint and logits of the test signal."""
-    settings = parse_settings(contents)
-    dataset = contents["dataset"]
-    state = contents["state"]
-    if "finished" not in contents:  # of a checkpoint's state_dicts, the network's has "mean"
-        state = next(part for part in state.values() if part and "mean" in part)
-    hint = "use the code that trained it"
-    script = path.parent / "source" / "predict.py"
-    if script.exists():
-        hint += f": {shlex.join(['python', str(script), '--model', str(path), 'AUDIO'])}"
-    if settings.feature not in features.FEATURES:
-        raise UserError(f"{path}: FEATURES has no key '{settings.feature}'; {hint}")
-    # This skips features.load_audio, as prediction does, and so detects an edit to it.
-    wave = features.convert_to_mono(extraction.create_test_signal(dataset["rate"]))
-    segments, _ = features.prepare_clip(wave, dataset["rate"], settings.feature, settings.size)
-    if not extraction.is_same_fingerprint(
-        contents["probe"], extraction.compute_fingerprint(segments)
-    ):
-        raise UserError(
-            f"{path}: feature '{settings.feature}' no longer gives the values of training (edits to"
-            f" the wave belong in prepare_clip, not load_audio); {hint}"
-        )
+def resume_epochs(
+    run: Run | None, epoch_count: int, interval_seconds: float, device: torch.device
+) -> Iterable[int]:
+    """Restore the caller's variables from the run's checkpoint, if any, and return the remaining
+    epochs. After each, a checkpoint is written if `interval_seconds` have passed since the last."""
+    checkpointer = Checkpointer(sys._getframe(1).f_locals)
+    if not (run and checkpointer.capture()):
+        return range(epoch_count)
+    first_epoch = 0
+    if run.weights_path.exists():
+        with snapshots.ignore_reads():
+            checkpoint = model_files.load_file(run.weights_path, device)
+        try:
+            checkpointer.restore(checkpoint)
+        except (RuntimeError, ValueError, KeyError, AttributeError, TypeError) as error:
+            raise UserError(f"{run.weights_path} does not match fit ({error}); delete it") from None
+        run.record["history"][:] = checkpoint["history"]
+        first_epoch = checkpoint.get("epoch_count", len(checkpoint["history"]))
+        log(f"resuming after epoch {first_epoch}")
 
-    counts = len(state["mean"]), len(dataset["classes"]), len(dataset.get("domains", [""]))
-    network = models.build(settings, *counts)
-    # A weight may be missing from `state` only if the logits do not depend on it. NaN reveals that.
-    missing = {k: v.clone() for k, v in network.state_dict().items() if k not in state}
-    try:
-        nan_weights = {name: tensor * torch.nan for name, tensor in missing.items()}
-        network.load_state_dict(nan_weights | state, strict="logits" not in contents)
-        logits = compute_logits(network, settings, segments)
-        network.load_state_dict(missing, strict=False)
-    except RuntimeError:
-        logits = np.array(np.nan)
-    if np.isnan(logits).any():
-        raise UserError(f"{path}: its weights do not fit the network that models.py builds; {hint}")
-    stored = np.array(contents.get("logits", logits))
-    error = np.abs(stored - logits).max() if stored.shape == logits.shape else np.inf
-    tolerance = LOGIT_TOLERANCE * (1 + np.abs(stored).max())
-    if error > tolerance:
-        raise UserError(
-            f"{path}: test-signal logits differ from the stored ones by {error:.3g} (tolerance"
-            f" {tolerance:.3g}); {hint}"
-        )
-    if contents["format"] == 1:
-        log(f"warning: {path} is from release 1.0.0, so an edit to the code would go unnoticed")
-    return network.eval()
+    def iterate_epochs() -> Iterator[int]:
+        due_time = time.monotonic() + interval_seconds
+        for epoch in range(first_epoch, epoch_count):
+            yield epoch
+            if time.monotonic() >= due_time:
+                if contents := checkpointer.capture():
+                    run.save_source()
+                    contents |= run.record | {"epoch_count": epoch + 1}
+                    model_files.save_file(run.weights_path, contents)
+                due_time = time.monotonic() + interval_seconds if contents else math.inf
+
+    return iterate_epochs()

@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
     def add_directory_options(self, *names: str) -> None:
-        for name in names or ("datasets", "cache", "runs"):
+        for name in names:
             self.add_argument(f"--{name}", type=Path, default=Path(name), help=f"default: {name}/")
 
     def add_device_option(self) -> None:
@@ -77,9 +77,9 @@ class Parser(argparse.ArgumentParser):
         text = "without the audio, accept cached features that other code extracted"
         add("--keep-features", action="store_true", help=text)
         add = self.add_mutually_exclusive_group().add_argument
-        add("--keep", action="store_true", help="accept a stale run, and such features, as current")
-        add("--overwrite", action="store_true", help="delete a stale run once the new one finishes")
-        self.add_directory_options()
+        add("--keep", action="store_true", help="use a run, or features, even of other code")
+        add("--overwrite", action="store_true", help="delete the old run once the new one finishes")
+        self.add_directory_options("datasets", "cache", "runs")
         self.add_settings_options()
 
     def add_settings_options(self) -> None:

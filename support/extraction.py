@@ -18,7 +18,7 @@ lazy from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecut
 lazy import numpy as np  # so that initialise_worker runs before BLAS is loaded
 lazy import soundfile
 
-from support import snapshots  # before features.py, to record the files that it reads
+from support import snapshots
 from support.utils import GB, UserError, get_cpu_count, tune_allocator
 lazy import features
 
@@ -123,6 +123,7 @@ def initialise_worker() -> None:
     for library in "OMP", "OPENBLAS", "MKL":  # numpy and scipy would each start a thread per core
         os.environ[f"{library}_NUM_THREADS"] = "1"
     tune_allocator()
+    snapshots.start_recording()  # before features.py is imported, to see the files that it reads
 
 
 def inspect_feature(feature: Feature) -> tuple[Fingerprint | None, snapshots.Snapshot]:

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +18,15 @@ from systems import SYSTEMS, Settings
 
 type Record = dict[str, Any]  # the contents of run.json, which docs/runs.md lists
 
-FORMAT_VERSION = 4  # of everything in a run directory
+FORMAT_VERSION = 5  # of everything in a run directory
 FORMAT_1_SETTINGS = {"batch_size": 100, "time_pool": False, "cosine": False, "validate": False}
 # A field of data.Clip -> its key in scores.npz.
 CLIP_KEYS = {"device": "device", "city": "city", "location": "place", "domain": "domain"}
+Stage = IntEnum("Stage", ["STARTED", "CHECKPOINTED", "FINISHED"])
 
 
 class RunKey(NamedTuple):
-    """A run is reused if its key equals the requested one and it is not stale."""
+    """A run is equal to a requested one if their keys are equal and it is not stale."""
 
     system: str
     script: str
@@ -32,21 +34,20 @@ class RunKey(NamedTuple):
     data: str  # the dataset's digest
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     directory: Path
     record: Record
-    has_directory: bool = False  # set for a requested run that continues an earlier one
-    replaces: Run | None = None  # the stale run that --overwrite deletes when this one finishes
+    is_continuation: bool = False  # a requested run that takes over an unfinished one's directory
+    replaces: Run | None = None  # the run that --overwrite deletes when this one finishes
 
     @cached_property
     def key(self) -> RunKey:
         """A setting newer than the run has its default. A deleted one is dropped if it was off."""
         defaults = serialise_settings(Settings())
         settings = {k: value for k, value in self.settings.items() if value or k in defaults}
-        system = self.record["system"]
-        script = self.record["script"]
-        return RunKey(system, script, defaults | settings, self.dataset["digest"])
+        digest = self.dataset["digest"]
+        return RunKey(self.record["system"], self.record["script"], defaults | settings, digest)
 
     @property
     def settings(self) -> Record:
@@ -65,9 +66,10 @@ class Run:
         return self.directory / ("model.pt" if self.is_finished else "checkpoint.pt")
 
     @property
-    def progress(self) -> int:
-        """2 if the run is finished, 1 if it has a checkpoint, and 0 if it has only started."""
-        return 2 if self.is_finished else int(self.weights_path.exists())
+    def stage(self) -> Stage:
+        if self.is_finished:
+            return Stage.FINISHED
+        return Stage.CHECKPOINTED if self.weights_path.exists() else Stage.STARTED
 
     @cached_property
     def arrays(self) -> Mapping[str, np.ndarray]:
@@ -82,7 +84,7 @@ class Run:
 
     def save_source(self) -> None:
         """Add the files that training has read since the last call to source/."""
-        self.sources[0] |= snapshots.recorded_files
+        self.sources[0] = snapshots.add_recorded_files(self.sources[0])
         snapshots.save_snapshot(self.sources[0], self.directory / "source")
 
 
@@ -116,7 +118,8 @@ def upgrade_record(record: Record, path: Path) -> Record:
     if isinstance(record.get("state"), list):  # a checkpoint of format 2
         names = "model", "optimizer", "scheduler", "scaler"
         record["state"] = dict(zip(names, record["state"], strict=False))
-    return {"script": "train.py", "probe": None, "variables": {}} | record
+    record["dataset"].setdefault("base_digest", record["dataset"]["digest"])
+    return {"script": "train.py", "arguments": None, "probe": None, "variables": {}} | record
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -172,7 +175,7 @@ def get_stale_reason(run: Run) -> str:
         if names:
             return f"its row in systems.py has changed ({', '.join(sorted(names))})"
     changed_files = [snapshots.list_changed_files(source, settings) for source in run.sources]
-    if not all(changed_files):  # one snapshot is equivalent to the current code
+    if any(not names for names in changed_files):  # a snapshot is equivalent to the current code
         return ""
     if run.record["format"] < FORMAT_VERSION and not list_kept_directories(run.directory):
         return f"it is from release {run.record['format']}.0.0"
@@ -186,8 +189,7 @@ def has_same_code(first: Run, second: Run) -> bool:
     if not (first.sources and second.sources):
         return first.record["code"] == second.record["code"]
     # Either may have additions that the other lacks, so both directions are tried.
-    a = first.sources[-1]
-    b = second.sources[-1]
+    a, b = first.sources[-1], second.sources[-1]
     settings = first.key.settings
     return is_same_fingerprint(first.record["probe"], second.record["probe"]) and not (
         snapshots.list_changed_files(a, settings, b)

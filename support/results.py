@@ -9,7 +9,7 @@ import numpy as np
 
 from support import cli, datasets, published, records
 from support.datasets import TAU_TITLES
-from support.records import Record, Run, RunKey
+from support.records import Record, Run
 from support.utils import UserError, log
 from systems import SYSTEMS
 
@@ -54,6 +54,7 @@ class Result:
     clips: Mapping[str, np.ndarray]  # per test clip, under the keys of scores.npz
     test_argument: str = ""  # the value of --test
     overlap_note: str = ""  # on the clips of --test that training had
+    has_other_versions: bool = False  # in its table; mark_versions sets it
     accuracies: dict[str, Accuracy] = field(default_factory=dict)  # by subset; evaluate.py sets it
     breakdown: Breakdown | None = None  # likewise
 
@@ -67,7 +68,7 @@ class Result:
 
     @property
     def stale_mark(self) -> str:
-        return " [stale]" if self.stale_reason else ""
+        return " [stale]" if self.stale_reason and self.has_other_versions else ""
 
     @property
     def published_accuracies(self) -> dict[str, float]:
@@ -88,7 +89,8 @@ def build_result(runs: list[Run], stale_reason: str = "", source_label: str = ""
     overrides = [f"{name}={run.settings[name]}" for name in names]
     if run.key.script != "train.py":
         overrides.append(run.key.script)
-    if run.dataset["name"] in TAU_TITLES and not (run.dataset["official"] or settings["all_clips"]):
+    is_resplit = settings["all_clips"] or run.key.data != run.dataset["base_digest"]
+    if run.dataset["name"] in TAU_TITLES and not (run.dataset["official"] or is_resplit):
         overrides.append("unofficial-lists")
     return Result(
         system=run.key.system,
@@ -108,13 +110,20 @@ def build_result(runs: list[Run], stale_reason: str = "", source_label: str = ""
     )
 
 
+def get_pooling_key(run: Run) -> tuple:
+    """Return the run's key without its seed, and with the test clips in place of the training
+    clips, which the seed may have drawn."""
+    key = run.key._replace(settings=run.key.settings | {"seed": 0}, data=run.dataset["base_digest"])
+    return key, [run.arrays[name].tolist() for name in ("name", "labels", "seen")]
+
+
 def group_seeds(runs: list[Run], source_label: str = "") -> list[Result]:
-    """Pool the runs with the same key and code; of one seed, the last. A run with a `source_label`
-    is someone else's, and is never marked stale."""
-    groups: list[tuple[str, RunKey, list[Run]]] = []  # stale reason, key without the seed, runs
+    """Pool the runs with the same pooling key and code; of one seed, the last. A run with a
+    `source_label` is someone else's, and is never marked stale."""
+    groups: list[tuple[str, tuple, list[Run]]] = []  # stale reason, pooling key, runs
     for run in runs:
         reason = "" if source_label else records.get_stale_reason(run)
-        key = run.key._replace(settings=run.key.settings | {"seed": None})
+        key = get_pooling_key(run)
         is_current = not (reason or source_label)
         for group_reason, group_key, members in groups:
             if (group_reason, group_key) == (reason, key):
@@ -128,6 +137,17 @@ def group_seeds(runs: list[Run], source_label: str = "") -> list[Result]:
         runs_by_seed = dict(sorted({run.settings["seed"]: run for run in members}.items()))
         results.append(build_result(list(runs_by_seed.values()), reason, source_label))
     return results
+
+
+def mark_versions(results: list[Result]) -> None:
+    """Mark the results that are versions of one row. Log the others that are stale, in one line."""
+    rows = [(r.source_label, r.system, r.overrides, r.dataset["base_digest"]) for r in results]
+    for result, row in zip(results, rows, strict=True):
+        result.has_other_versions = rows.count(row) > 1
+    if unmarked := [r for r in results if r.stale_reason and not r.has_other_versions]:
+        systems = ", ".join(dict.fromkeys(result.system for result in unmarked))
+        reasons = "; ".join(dict.fromkeys(result.stale_reason for result in unmarked))
+        log(f"note: other code trained the rows of {systems}: {reasons}")
 
 
 def load_finished_runs(directory: Path, pattern: str = "*/*") -> list[Run]:
@@ -229,7 +249,7 @@ def group_by_data(results: list[Result]) -> list[list[Result]]:
     """Return the results on each version of the training data, with validation results last."""
     groups: dict[tuple[bool, str], list[Result]] = {}
     for result in sorted(results, key=lambda result: result.is_validation):
-        groups.setdefault((result.is_validation, result.dataset["digest"]), []).append(result)
+        groups.setdefault((result.is_validation, result.dataset["base_digest"]), []).append(result)
     return list(groups.values())
 
 

@@ -1,7 +1,7 @@
 """Which project files a process has used, and whether they have changed since.
 
-Importing this module starts the recording. A snapshot maps a file's path, relative to ROOT, to its
-text if it is a Python file and to its checksum otherwise.
+A snapshot maps a file's path, relative to ROOT, to its text if it is a Python file and to its
+checksum otherwise.
 
 Any change to existing code counts. Comments, rows of SYSTEMS, new definitions, new entries of
 CHOICE_TABLES and branches that a run's settings do not take are no change.
@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import decode_source, source_from_cache
+from itertools import pairwise, product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -30,38 +31,71 @@ type Snapshot = dict[str, str]
 
 ROOT = Path(__file__).resolve().parents[1]
 METHOD_FILES = ["systems.py", "features.py", "data.py", "models.py", "losses.py", "train.py"]
-# These cannot affect training. They are copied, so that a run's source/ works, but never compared.
-UNCOMPARED_FILES = ["evaluate.py", "tools/sweep.py", "tools/submit.py"]
-UNCOMPARED_FILES += ["support/results.py", "support/tables.py", "support/published.py"]
-UNCOMPARED_FILES += ["support/archives.csv", "support/published.csv"]
+# These do not decide what the network sees or learns. They are copied, so that a run's source/
+# works, but never compared.
+UNCOMPARED_FILES = """
+    evaluate.py tools/sweep.py tools/submit.py support/archives.csv support/published.csv
+    support/__init__.py support/cache.py support/checkpoints.py support/cli.py
+    support/clip_tables.py support/download.py support/extraction.py support/model_files.py
+    support/published.py support/records.py support/results.py support/runs.py
+    support/snapshots.py support/tables.py support/utils.py
+""".split()
 LIBRARY_PATTERN = re.compile(r"site-packages|dist-packages|\.egg-info")
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 MAX_COPY_BYTES = 10**6  # a larger data file is recorded by its checksum alone
 MISSING = "! missing or unreadable"  # neither valid Python nor a checksum
+OUTPUT = "! rewritten"  # in recorded_files: this process has written the file since reading it
 CHOICE_TABLES = ("FEATURES", "AUXILIARY")
 # A condition is evaluated only if it consists of these nodes, which cannot call anything.
 CONDITION_NODES: tuple = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.List, ast.Load)
 CONDITION_NODES += (ast.Compare, ast.cmpop, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.unaryop)
 
 recorded_files: Snapshot = {}  # the project files that this process has read, as it read them
-recorder = SimpleNamespace(ignore_depth=0, training_start_time=math.inf)
+recorder = SimpleNamespace(is_started=False, ignore_depth=0, training_start_time=math.inf)
+
+
+def start_recording() -> None:
+    """Record the modules loaded so far, and from now on each project file that is read."""
+    if recorder.is_started:  # an audit hook cannot be removed, so it is added once
+        return
+    recorder.is_started = True
+    for module in list(sys.modules.values()):
+        if file := getattr(module, "__dict__", {}).get("__file__"):
+            record_file(file)
+    sys.addaudithook(handle_audit_event)
+
+
+@cache
+def is_package_directory(directory: Path) -> bool:
+    """Return whether pip has installed packages into `directory`, as with --target."""
+    return directory not in (ROOT, Path.cwd()) and any(directory.glob("*.dist-info"))
 
 
 def get_project_name(file: str) -> str:
     """Return the path of `file` relative to ROOT, or "" if it is not a project file."""
-    compiler_cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # torch sets it, if the user has not
-    if LIBRARY_PATTERN.search(file) or (compiler_cache and file.startswith(compiler_cache)):
+    if LIBRARY_PATTERN.search(file):
         return ""
-    path = Path(os.path.abspath(file))
-    path = path.parent.resolve() / path.name
-    if path.is_relative_to(STANDARD_LIBRARY) or path.is_relative_to(ROOT / "tests"):
+    typed_path = Path(os.path.abspath(file))
+    real_path = typed_path.parent.resolve() / typed_path.name
+    directories = [ROOT, Path.cwd(), *(Path(entry).resolve() for entry in sys.path)]
+    excluded = [STANDARD_LIBRARY, ROOT / "tests", *filter(is_package_directory, directories)]
+    for variable, value in os.environ.items():  # such as TRITON_CACHE_DIR
+        if "CACHE" in variable and not Path.cwd().is_relative_to(Path(value).resolve()):
+            excluded.append(Path(value).resolve())
+    if any(map(real_path.is_relative_to, excluded)):
         return ""
-    for directory in ROOT, Path.cwd(), *(Path(entry).resolve() for entry in sys.path):
+    # Below a symlinked directory, only the typed path is inside the project.
+    for path, directory in product([real_path, typed_path], directories):
         if directory.name and path.is_relative_to(directory):
-            if not any(part.startswith(".") for part in path.relative_to(directory).parent.parts):
+            if not any(part.startswith(".") for part in path.relative_to(directory).parts):
                 is_same_drive = path.drive == ROOT.drive
                 return Path(os.path.relpath(path, ROOT) if is_same_drive else path).as_posix()
     return ""
+
+
+def is_compared(name: str) -> bool:
+    """Snapshots of format 4 list more files than are compared now, dot files among them."""
+    return name not in UNCOMPARED_FILES and not os.path.basename(name).startswith(".")
 
 
 @contextmanager
@@ -85,12 +119,15 @@ def ignore_new_files() -> Iterator[None]:
 
 
 def handle_audit_event(event: str, arguments: tuple) -> None:
-    """Record a project file when it is imported or opened for reading."""
-    if event != "open" or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    """Record a project file when it is imported or read, and mark it when it is then written."""
+    if event not in ("open", "os.rename") or isinstance(arguments[0], int):
         return
     with suppress(OSError, ValueError):
-        file = os.fsdecode(arguments[0])
-        if file.endswith(".pyc"):  # every import tries this file first
+        file = os.fsdecode(arguments[0] if event == "open" else arguments[1])
+        if event == "os.rename" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            if not file.endswith(".py") and get_project_name(file) in recorded_files:
+                recorded_files[get_project_name(file)] = OUTPUT
+        elif file.endswith(".pyc"):  # every import tries this file first
             record_file(source_from_cache(file))
         elif not recorder.ignore_depth:
             is_output = recorder.training_start_time < os.path.getmtime(file) < time.time() + 1
@@ -102,8 +139,14 @@ def handle_audit_event(event: str, arguments: tuple) -> None:
 
 def record_file(file: str) -> None:
     name = get_project_name(file)
-    if name and name not in UNCOMPARED_FILES and os.path.isfile(file):
+    if name and is_compared(name) and os.path.isfile(file):
         recorded_files[name] = read_entry(name)
+
+
+def add_recorded_files(snapshot: Snapshot) -> Snapshot:
+    """Return `snapshot` with the files that this process has read, less those that it rewrote."""
+    entries = sorted((snapshot | recorded_files).items())
+    return {name: value for name, value in entries if value != OUTPUT}
 
 
 def read_entry(name: str) -> str:
@@ -124,10 +167,16 @@ def read_entry_version(name: str, version: tuple[int, ...]) -> str:
 
 
 def get_script_name() -> str:
-    """Return the name of the running script. A sweep or a notebook counts as train.py."""
-    file = getattr(sys.modules["__main__"], "__file__", None) or ""
-    name = get_project_name(file) if file.endswith(".py") else ""
-    return name if name and name not in UNCOMPARED_FILES else "train.py"
+    """Return "train.py" only for `python train.py` and `python -m train`, and otherwise the name
+    of the user's script, or "notebook". %run and runpy replace __main__, but not orig_argv."""
+    pairs = pairwise(sys.orig_argv)
+    program = next((b for a, b in pairs if not b.startswith("-") and a not in ("-W", "-X")), "")
+    main_file = getattr(sys.modules["__main__"], "__file__", None) or ""
+    if Path(main_file).resolve() == ROOT / "train.py" and Path(program).stem == "train":
+        return "train.py"
+    files = [file for file in (program, main_file) if file.endswith(".py") and os.path.isfile(file)]
+    names = [name for name in map(get_project_name, files) if name not in ("", "train.py")]
+    return names[0] if names else "notebook"
 
 
 def import_method_files() -> None:
@@ -140,9 +189,8 @@ def take_snapshot(earlier_snapshots: Iterable[Snapshot] = ()) -> Snapshot:
     """Return the method files, support/, the recorded files, and the current version of each
     file in `earlier_snapshots`."""
     support_files = [f"support/{path.name}" for path in ROOT.glob("support/*.py")]
-    names = set(METHOD_FILES).union(support_files, *earlier_snapshots) - set(UNCOMPARED_FILES)
-    snapshot = {name: read_entry(name) for name in names if (ROOT / name).exists()}
-    return dict(sorted((snapshot | recorded_files).items()))
+    names = filter(is_compared, set(METHOD_FILES).union(support_files, *earlier_snapshots))
+    return add_recorded_files({name: read_entry(name) for name in names if (ROOT / name).exists()})
 
 
 def get_copy_path(directory: Path, name: str) -> Path:
@@ -176,7 +224,8 @@ def load_snapshot(directory: Path) -> Snapshot | None:
         texts = {name: get_copy_path(directory, name).read_text() for name in index["files"]}
     except OSError, ValueError:
         return None
-    return texts | index.get("checksums", {})
+    snapshot = texts | index.get("checksums", {})
+    return {name: value for name, value in snapshot.items() if is_compared(name)}
 
 
 def list_changed_files(
@@ -236,7 +285,7 @@ def is_equivalent(stored_text: str, current_text: str, settings_json: str) -> bo
             case ast.Constant(str(text)):
                 existing_names.add(text)
     for statement in list(current.body):
-        if not remove_additions(statement, existing_names, used_names):
+        if prune_new_names(statement, existing_names, used_names) is None:
             current.body.remove(statement)
     return ast.compare(stored, current)
 
@@ -245,26 +294,26 @@ def get_bound_name(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
-def remove_additions(statement: ast.stmt, existing_names: set[str], used_names: set[str]) -> bool:
-    """Remove new imports and table entries from `statement`. Return whether any of it is left."""
+def prune_new_names(
+    statement: ast.stmt, existing_names: set[str], used_names: set[str]
+) -> ast.stmt | None:
+    """Return `statement` without its new imports and table entries, or None if all of it is new."""
     match statement:
         case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
             new_names = used_names - existing_names  # an unused import is there for a side effect
             aliases[:] = [alias for alias in aliases if get_bound_name(alias) not in new_names]
-            return bool(aliases)
-        case ast.Assign([ast.Subscript(ast.Name(name), ast.Constant(key))]) if (
-            name in CHOICE_TABLES
-        ):
-            return key in existing_names
+            return statement if aliases else None
+        case ast.Assign([ast.Subscript(ast.Name(name), ast.Constant(key))]):
+            return None if name in CHOICE_TABLES and key not in existing_names else statement
         case ast.AnnAssign(ast.Name(name), value=ast.Dict(keys, values)) if name in CHOICE_TABLES:
             for index, key_node in reversed(list(enumerate(keys))):
                 if isinstance(key_node, ast.Constant) and key_node.value not in existing_names:
                     del keys[index], values[index]
         case ast.FunctionDef(name) | ast.ClassDef(name):
-            return name in existing_names
+            return statement if name in existing_names else None
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
-            return name in existing_names
-    return True
+            return statement if name in existing_names else None
+    return statement
 
 
 class Pruner(ast.NodeTransformer):
@@ -311,9 +360,3 @@ class Pruner(ast.NodeTransformer):
             with suppress(NameError, AttributeError, TypeError):
                 return bool(eval(ast.unparse(condition), self.namespace))
         return None
-
-
-for loaded_module in list(sys.modules.values()):
-    if module_file := getattr(loaded_module, "__dict__", {}).get("__file__"):
-        record_file(module_file)
-sys.addaudithook(handle_audit_event)

@@ -4,12 +4,12 @@ import csv
 import io
 import math
 import re
-from collections import Counter
+from datetime import datetime
 from typing import NamedTuple
 
 from support import published
 from support.datasets import TAU_TITLES
-from support.results import SUBSETS, Result, group_by_data
+from support.results import SUBSETS, Result, group_by_data, mark_versions
 from support.utils import UserError
 from systems import SYSTEMS, TABLES, get_paper_datasets
 
@@ -101,6 +101,7 @@ def print_results(results: list[Result], ids: list[str], output_format: str) -> 
     order = {system.casefold(): index for index, system in enumerate(ids or SYSTEMS)}
     results = sorted(results, key=lambda result: result.overrides)
     results.sort(key=lambda r: (r.dataset["name"], order.get(r.system.casefold(), len(order))))
+    mark_versions(results)
     tables = build_accuracy_tables(results, ids)
     for result in results:
         tables += build_breakdown_tables(result)
@@ -113,7 +114,7 @@ def build_accuracy_tables(results: list[Result], ids: list[str]) -> list[Table]:
     groups = group_by_data(results)
     tables = []
     test_groups = [g for g in groups if not (g[0].is_validation or g[0].test_argument)]
-    test_groups.sort(key=lambda group: (group[0].dataset["official"], len(group)))
+    test_groups.sort(key=lambda group: (any(r.dataset["official"] for r in group), len(group)))
     preferred_groups = {group[0].dataset["name"]: group for group in test_groups}
     tau_results = [result for name in TAU_TITLES for result in preferred_groups.get(name, [])]
     remaining = tau_results
@@ -129,7 +130,9 @@ def build_accuracy_tables(results: list[Result], ids: list[str]) -> list[Table]:
     for group, kind in zip(groups, kinds, strict=True):
         title = "Validation" if group[0].is_validation else "Results"
         if kinds.count(kind) > 1:
-            title += f" ({group[0].dataset['root']}, {group[0].dataset['digest'][:8]})"
+            timestamp = max(run.record["finished"] for result in group for run in result.runs)
+            title += f" ({group[0].dataset['root']}, {group[0].dataset['base_digest'][:8]},"
+            title += f" last trained {datetime.fromisoformat(timestamp).astimezone():%F %R %Z})"
         if group[0] not in tau_results:
             tables.append(build_accuracy_table(title, group, []))
     return tables
@@ -138,27 +141,24 @@ def build_accuracy_tables(results: list[Result], ids: list[str]) -> list[Table]:
 def build_accuracy_table(title: str, results: list[Result], ids: list[str]) -> Table:
     """Put the results' datasets side by side. Each system in `ids` gets a row, even if empty."""
     # Copies of one dataset share their columns. A TAU set's domain field equals its name.
-    names = {result.dataset["digest"]: result.dataset["name"] for result in results}
+    names = {result.dataset["base_digest"]: result.dataset["name"] for result in results}
     domain_fields = {name: name for system in ids for name in get_paper_datasets(system)}
     for result in results:
-        name = names[result.dataset["digest"]]
+        name = names[result.dataset["base_digest"]]
         domain_fields[name] = domain_fields.get(name) or result.domain_field
     shared = list_shared_overrides(results)
     rows: dict[tuple, Row] = {}
-    counts: Counter[tuple] = Counter()
     for system in dict.fromkeys([*ids, *(result.system for result in results)]):
         system_results = [result for result in results if result.system == system]
         if system in SYSTEMS and not system_results:
             rows[(system,)] = {"ID": system, "System": published.describe_system(system)}
         for result in system_results:
-            name = names[result.dataset["digest"]]
+            name = names[result.dataset["base_digest"]]
             row = {"Source": result.source_label, "ID": system}
             row["System"] = result.name + result.stale_mark
             row["Settings changed"] = " ".join(o for o in result.overrides if o not in shared)
-            row["Directory"] = str(result.directory) if result.stale_reason else ""
-            # The nth result with these cells on each dataset goes into the same row.
-            counts[name, *row.values()] += 1
-            row = rows.setdefault((counts[name, *row.values()], *row.values()), row)
+            row["Directory"] = str(result.directory) if result.has_other_versions else ""
+            row = rows.setdefault(tuple(row.values()), row)  # the datasets share a row
             for subset in result.accuracies:
                 row[get_column(subset, domain_fields[name], name)] = format_accuracy(result, subset)
             row["Seeds"] = f"{row.get('Seeds', '')}/{len(result.scores)}".lstrip("/")
@@ -210,8 +210,9 @@ def list_shared_overrides(results: list[Result]) -> list[str]:
 
 def list_notes(results: list[Result]) -> list[str]:
     notes = list(dict.fromkeys(result.overlap_note for result in results if result.overlap_note))
-    for reason in dict.fromkeys(result.stale_reason for result in results if result.stale_reason):
-        systems = dict.fromkeys(r.system for r in results if r.stale_reason == reason)
+    marked = [result for result in results if result.stale_mark]
+    for reason in dict.fromkeys(result.stale_reason for result in marked):
+        systems = dict.fromkeys(r.system for r in marked if r.stale_reason == reason)
         notes.append(f"[stale] {', '.join(systems)}: {reason}.")
     return notes
 
@@ -259,7 +260,7 @@ def build_csv_row(result: Result) -> Row:
             row |= {f"{field}:{name}": f"{group.accuracy:.2f}" for name, group in groups.items()}
     if result.source_label:
         row["source"] = result.source_label
-    row |= {"data": result.dataset["digest"], "folder": str(result.directory)}
+    row |= {"data": result.dataset["base_digest"], "folder": str(result.directory)}
     if result.test_argument:
         row |= {"test": result.test_argument, "overlap": result.overlap_note}
     for name, value in result.settings.items():
@@ -271,6 +272,7 @@ def print_comparison(
     first: Result, second: Result, differences: dict[str, tuple[float, ...]], output_format: str
 ) -> None:
     """Print `differences`, which has both accuracies and the interval's half-width per subset."""
+    mark_versions([first, second])
     metadata = {}
     notes = []
     shared = list_shared_overrides([first, second])

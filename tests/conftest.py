@@ -107,6 +107,17 @@ def fit(system="34", *options, dataset="toy", **keywords):
     return run("train.py", "--system", system, "--dataset", dataset, *TINY, *options, **keywords)
 
 
+def sweep(system="34", *options, dataset="toy", **keywords):
+    """Run tools/sweep.py with a tiny network."""
+    return run("tools/sweep.py", system, "--dataset", dataset, *TINY, *options, **keywords)
+
+
+def is_reused(*arguments, **keywords):
+    """Run `sweep`, and return whether it skipped its run."""
+    stderr = sweep(*arguments, **keywords).stderr
+    return "skipping" in stderr and "train.py --system" not in stderr
+
+
 def run_code(code):
     """Run `code` as a user's script that lies outside the checkout and the working directory."""
     with tempfile.TemporaryDirectory() as directory:

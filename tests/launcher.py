@@ -78,6 +78,7 @@ def run_child(argv, setup, logs, environment, server):
     project_paths = {ROOT, ROOT / "tools", ROOT / "tests"}
     library_paths = [path for path in sys.path if Path(path) not in project_paths]
     sys.path, sys.argv = [str(Path(argv[0]).parent), *library_paths], argv
+    sys.orig_argv = [sys.executable, *argv]
     if server:
         # Workers and scripts that this process starts come from the same fork server. As with
         # "spawn", they import the project afresh.

@@ -1,4 +1,4 @@
-"""Files that releases 1.0.0 to 3.0.0 stored still open. Never regenerate tests/format*."""
+"""Files that releases 1.0.0 to 4.0.0 stored still open. Never regenerate tests/format*."""
 
 import shutil
 from pathlib import Path
@@ -12,6 +12,7 @@ from conftest import (
     edit_rce_loss,
     find_run,
     fit,
+    insert_before,
     interrupt_fit,
     make_tau,
     read_record,
@@ -68,7 +69,7 @@ def test_format_1_checkpoint_resumes_with_keep(toy):
     assert_array_equal(read_scores(directory), read_scores(find_run("34", "uninterrupted")))
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_stored_run_opens_and_its_fingerprint_guards_prediction(version, fork):
     copy_format(version)
     (row,) = read_table("--system=34")
@@ -81,7 +82,7 @@ def test_stored_run_opens_and_its_fingerprint_guards_prediction(version, fork):
     run("predict.py", "--model", FINISHED_RUN, TEST_CLIP, root=fork, error=r"model\.pt")
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_keep_accepts_a_stored_run_checkpoint_and_cache(version):
     copy_format(version)
     if version == 2:
@@ -95,7 +96,7 @@ def test_keep_accepts_a_stored_run_checkpoint_and_cache(version):
     assert "epoch   2" in fit("5", dataset="/data/toy").stderr  # the cache needs no second --keep
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_stored_run_stays_beside_a_new_one_without_keep(version, fork):
     copy_format(version)
     make_tau(Path("toy"), 4)
@@ -104,3 +105,19 @@ def test_stored_run_stays_beside_a_new_one_without_keep(version, fork):
     new, old = sorted(read_table(root=fork), key=lambda row: row["stale"])
     assert (old["stale"], new["stale"], old["data"]) == ("yes", "no", new["data"])
     assert read_record(Path(old["folder"]))["format"] == version
+
+
+def test_format_4_cache_needs_no_keep_and_its_variables_are_restored(fork):
+    copy_format(4)
+    assert "extracting" not in fit("5", dataset="/data/toy").stderr
+    checkpoint = torch.load(INTERRUPTED_RUN / "checkpoint.pt", weights_only=True)
+    rng = np.random.default_rng(5)
+    checkpoint["variables"] = {"count": 7, "curves": {"loss": [1, 2]}, "gains": [3.0]}
+    checkpoint["variables"] |= {"rngs": [rng.bit_generator.state]}
+    torch.save(checkpoint, INTERRUPTED_RUN / "checkpoint.pt")
+    code = "count, curves, gains, rngs = 0, {'loss': []}, np.zeros(1), [np.random.default_rng()]"
+    insert_before(fork / "train.py", "scaler = ", code)
+    report = "print(count, curves, repr(gains), rngs[0].random())"
+    insert_before(fork / "train.py", "return model\n", report)
+    result = fit("34", *STORED_OPTIONS, "--seed=1", "--keep", dataset="/data/toy", root=fork)
+    assert result.stdout.startswith(f"7 {{'loss': [1, 2]}} array([3.]) {rng.random()}")

@@ -1,6 +1,5 @@
 """A run is reused or resumed only if its settings, data and project files are unchanged."""
 
-import ast
 import os
 import re
 import shutil
@@ -29,6 +28,7 @@ from conftest import (
     fit,
     insert_before,
     interrupt_fit,
+    is_reused,
     list_clips,
     make_tau,
     make_wave,
@@ -76,7 +76,7 @@ def test_edit_to_a_file_that_training_reads_makes_a_new_run(toy, fork, monkeypat
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     write_value(Path(name), 1.0)
     fit("1", dataset=toy, root=fork)
-    assert "is finished" in fit("1", dataset=toy, root=fork).stderr
+    assert is_reused("1", dataset=toy, root=fork)
     write_value(Path(name), 2.0)
     stderr = fit("1", dataset=toy, root=fork).stderr
     assert "beside" in stderr and Path(name).name in stderr
@@ -161,26 +161,6 @@ sys.addaudithook(audit)
     assert set(read_stale_marks(root=fork).values()) == {"no"}
 
 
-def test_model_variable_of_fit_can_be_renamed(toy, fork, expected_scores):
-    text = (fork / "train.py").read_text()
-    (node,) = [node for node in ast.parse(text).body if getattr(node, "name", "") == "fit"]
-    source = ast.get_source_segment(text, node)
-    edit(fork / "train.py", source, re.sub(r"(?<![.\w])model\b(?!=)", "renamed_model", source))
-    interrupt_fit(2, "34", AS_TRAINED, root=fork)
-    assert "resuming after epoch 2" in fit("34", AS_TRAINED, root=fork).stderr
-    assert_array_equal(read_scores(FIRST_RUN), expected_scores)
-
-
-def test_plain_variables_of_fit_are_restored(toy, fork):
-    variables = "my_count, my_tensor, my_list, my_dict"
-    insert_before(fork / "train.py", "scaler = ", f"{variables} = 0, torch.zeros(1), [], {{}}")
-    update = "my_count += 1\nmy_tensor += 2\nmy_list.append(epoch)\nmy_dict[epoch] = 0"
-    insert_before(fork / "train.py", "scaler.update()", f"{update}\nprint({variables})")
-    interrupt_fit(2, "1", "--epochs=3", root=fork)
-    stdout = fit("1", "--epochs=3", root=fork).stdout
-    assert stdout.splitlines()[0] == "3 tensor([6.]) [0, 1, 2] {0: 0, 1: 0, 2: 0}"
-
-
 def test_long_test_clips_get_the_same_scores_from_training_and_prediction(toy):
     paths = list_clips(toy, "test")
     for index, path in enumerate(paths):
@@ -227,7 +207,7 @@ def test_keep_features_accepts_matching_features_and_no_run(trained, fork):
 
 
 def test_stored_source_predicts_for_an_incompatible_model(trained, fork):
-    assert read_record(FIRST_RUN)["format"] == 4
+    assert read_record(FIRST_RUN)["format"] == 5
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/*.py")]:
         assert (FIRST_RUN / "source" / path.relative_to(ROOT)).read_text() == path.read_text()
     arguments = ["--model", FIRST_RUN, f"toy/{TRAIN_CLIP}"]
@@ -282,7 +262,7 @@ HARMLESS_EDITS = {
 def test_harmless_edit_keeps_runs_and_features_current(trained, fork, kind):
     for file, line_start, code in HARMLESS_EDITS[kind]:
         insert_before(fork / file, line_start, code)
-    assert "is finished" in fit("34", AS_TRAINED, root=fork).stderr
+    assert is_reused("34", AS_TRAINED, root=fork)
     assert "extracting" not in fit("34", "--prepare", root=fork).stderr
     assert [row["stale"] for row in read_table(root=fork)] == ["no"] * 3
 
@@ -290,15 +270,23 @@ def test_harmless_edit_keeps_runs_and_features_current(trained, fork, kind):
 def test_edit_to_unreached_code_makes_every_run_stale(trained, fork):
     edit_rce_loss(fork)  # which systems 1 and 25 never call
     assert [row["stale"] for row in read_table(root=fork)] == ["yes"] * 3
-    assert re.search(r"\[stale\].*losses\.py", run("evaluate.py", root=fork).stdout)
+    result = run("evaluate.py", "--format=latex", root=fork)
+    assert "stale" not in result.stdout and "runs/" not in result.stdout
+    (line,) = result.stderr.splitlines()
+    assert "1, 25, 34" in line and "losses.py" in line
     stderr = fit("1", AS_TRAINED, root=fork).stderr
     assert "beside" in stderr and "losses.py" in stderr and "extracting" not in stderr
 
 
-def test_edit_to_support_makes_every_run_stale(trained, fork):
+def test_edit_to_support_counts_only_where_it_decides_the_training(trained, fork):
+    compared = {"audio", "compiler", "datasets", "devices", "segments"}
     for path in fork.glob("support/*.py"):
         append_code(path, "assert True")
-    assert [row["stale"] for row in read_table(root=fork)] == ["yes"] * 3
+    stderr = run("evaluate.py", root=fork).stderr
+    assert set(re.findall(r"support/(\w+)\.py", stderr)) == compared
+    for name in compared:
+        shutil.copy(ROOT / f"support/{name}.py", fork / "support")
+    assert is_reused("34", AS_TRAINED, root=fork)
 
 
 def test_edit_to_another_feature_extracts_again(trained, fork):
@@ -338,7 +326,7 @@ def test_ambiguous_id_lists_the_run_directories(trained, fork, difference):
 def test_reusing_a_run_on_moved_data_writes_nothing_to_it(trained):
     paths = sorted(FIRST_RUN.rglob("*"))
     Path("moved").mkdir()
-    assert "is finished" in fit("34", AS_TRAINED, dataset=Path("toy").rename("moved/toy")).stderr
+    assert is_reused("34", AS_TRAINED, dataset=Path("toy").rename("moved/toy"))
     assert sorted(FIRST_RUN.rglob("*")) == paths
 
 
@@ -357,7 +345,7 @@ def test_resumed_run_keeps_the_checksum_of_a_file_that_it_read_earlier(toy, fork
     Path("config.txt").write_text("1")
     insert_before(fork / "train.py", "scaler.update()", "epoch or open('config.txt').read()")
     interrupt_fit(1, "1", "--epochs=3", root=fork)
-    setup = call_at_epoch_start("open('config.txt', 'w').write('2')")
+    setup = call_at_epoch_start("__import__('os').system('echo 2 > config.txt')")
     fit("1", "--epochs=3", root=fork, setup=setup)
     assert [row["stale"] for row in read_table(root=fork)] == ["yes"]
 

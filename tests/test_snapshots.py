@@ -1,10 +1,11 @@
 """Which edits to a Python file count as a change, and which files training records."""
 
 import ast
+import json
 from pathlib import Path
 
 import pytest
-from conftest import find_run, fit, insert_before, read_table
+from conftest import find_run, fit, insert_before, posix, read_table, run_code
 
 from support.snapshots import list_changed_files
 
@@ -94,3 +95,37 @@ def test_dataset_cache_and_other_runs_are_not_recorded(trained):
         "tools",
     }
     assert '"checksums": {}' in (find_run("1") / "source/files.json").read_text()
+
+
+def test_importing_predict_installs_no_audit_hook():
+    run_code("""
+        import sys
+        hooks = []
+        sys.addaudithook = hooks.append
+        import evaluate, predict
+        assert not hooks
+        import train
+        assert len(hooks) == 1
+    """)
+
+
+@posix
+def test_only_the_inputs_of_training_are_recorded(toy, fork, monkeypatch, tmp_path_factory):
+    Path("shared").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    Path("site/extra-1.0.dist-info").mkdir(parents=True)
+    Path("kernels").mkdir()
+    for name in ".env log.json table.csv kernels/a.json site/extra.py shared/teacher.pt".split():
+        Path(name).write_text("0")
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
+    code = """import os, extra
+for name in ".env log.json table.csv kernels/a.json shared/teacher.pt".split():
+    open(name).read()
+open("log.json", "w").write(str(settings.seed + 1))
+open("table.tmp", "w").write(str(settings.seed + 1))
+os.replace("table.tmp", "table.csv")"""
+    insert_before(fork / "train.py", "scaler.update()", code)
+    fit("1", "--save-every=0", root=fork, setup="import sys; sys.path.append('site')")
+    index = json.loads((find_run("1") / "source/files.json").read_text())
+    outside = [name for name in [*index["files"], *index["checksums"]] if name.startswith("..")]
+    assert outside == ["../shared/teacher.pt"]
+    assert not list(find_run("1").rglob(".*"))

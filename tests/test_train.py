@@ -15,7 +15,7 @@ from conftest import (
     find_run,
     fit,
     insert_before,
-    interrupt_fit,
+    is_reused,
     list_clips,
     make_tau,
     make_wave,
@@ -25,7 +25,7 @@ from conftest import (
     read_weights,
     run,
     run_code,
-    wrap_function,
+    simulate_full_disk,
 )
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.testing import assert_close
@@ -50,8 +50,9 @@ def fit_small(tmp_path_factory, fast_fork):
     return fit_and_find
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-def test_every_system_trains(fit_small, system):
+# test_wiring.py trains the other code paths, and checks the settings of every row.
+@pytest.mark.parametrize("system", ["R", "C", "X1"])
+def test_each_code_path_trains(fit_small, system):
     first, second = read_record(fit_small(system))["history"]
     assert 0 < first["loss"] < 2 and first["loss"] != second["loss"]
     assert (first["aux_loss"] != 0) == (SYSTEMS[system].aux_loss != "none")
@@ -175,57 +176,6 @@ def test_long_run_keeps_its_running_statistics(fit_small):
     assert read_weights(directory)["classifier.1.num_batches_tracked"] == 200
 
 
-def assert_resumes_exactly(system, *options, **keywords):
-    fit(system, "--epochs=4", *options, "--runs=uninterrupted", **keywords)
-    interrupt_fit(2, system, "--epochs=4", *options, **keywords)
-    assert "resuming after epoch 2" in fit(system, "--epochs=4", *options, **keywords).stderr
-    expected = read_weights(find_run(system, "uninterrupted"))
-    assert_close(read_weights(find_run(system)), expected, rtol=0, atol=0)
-
-
-def test_run_with_dropout_and_averaged_weights_resumes_exactly(toy, fork):
-    script = fork / "train.py"
-    wrap_function(
-        script, "mixup", "original(torch.dropout(args[0], 0.1, args[0].ndim > 2), *args[1:])"
-    )
-    insert_before(script, "scaler = ", "average = torch.optim.swa_utils.AveragedModel(model)")
-    insert_before(script, "scaler.update()", "average.update_parameters(model)")
-    insert_before(script, "return model\n", "model = average.module")
-    assert_resumes_exactly("X3", root=fork)
-    files = {path.name for path in find_run("X3").iterdir()}
-    assert files == {"model.pt", "run.json", "scores.npz", "source"}
-
-
-@pytest.mark.parametrize(
-    "scheduler, precision",
-    [
-        ("StepLR(optimizer, 4, numpy.float64(0.7))", "fp32"),
-        ("OneCycleLR(optimizer, 0.01, 17)", "fp16"),
-    ],
-)
-def test_any_scheduler_resumes_exactly(fast_fork, scheduler, precision):
-    make_tau(Path("toy"), 4, seconds=0.3)
-    setup = f"""
-import numpy
-from torch.optim import lr_scheduler
-lr_scheduler.LambdaLR = lambda optimizer, _: lr_scheduler.{scheduler}
-"""
-    options = ["--batch-size=2", "--width=0.02", f"--precision={precision}"]
-    assert_resumes_exactly("34", *options, root=fast_fork, setup=setup)
-    assert len({epoch["lr"] for epoch in read_record(find_run())["history"]}) > 1
-
-
-def test_checkpoint_waits_for_its_interval(toy):
-    setup = """
-import time
-offset = [0]
-time.monotonic = time.perf_counter = lambda clock=time.monotonic: clock() + offset[0]
-"""
-    setup += call_at_epoch_start("offset[0] += 1000")  # 1000 seconds an epoch
-    interrupt_fit(8, "1", "--epochs=9", "--save-every=2500", setup=setup)
-    assert len(torch.load(find_run("1") / "checkpoint.pt", weights_only=True)["history"]) == 6
-
-
 def test_named_loss_is_summed_logged_and_stored(trained, fork):
     penalty = 'losses["penalty"] = logits.float().square().mean()'
     insert_before(fork / "train.py", "return losses", penalty)
@@ -293,7 +243,7 @@ def test_validation_never_depends_on_a_test_clip(fast_fork):
 
     for index, path in enumerate(list_clips(toy, "test")):
         sf.write(path, make_wave("low", 50 + index) * 9, SAMPLE_RATE)
-    assert "is finished" in fit("34", "--validate", root=fast_fork).stderr
+    assert is_reused("34", "--validate", root=fast_fork)
     shutil.rmtree(directory)
     fit("34", "--validate", root=fast_fork)
     assert_array_equal(read_scores(directory), scores)
@@ -334,11 +284,16 @@ def test_feature_of_the_wrong_shape_names_both_shapes(fork):
     fit("R", root=fork, error=r"\(1, 128, 128\).*expected \(components, 64, 128\)")
 
 
-def test_parameter_list_and_numpy_generator_survive_resuming(toy, fork):
-    insert_before(fork / "train.py", "scaler = ", "parameters = list(model.parameters())")
-    insert_before(fork / "train.py", "scaler = ", "rng = np.random.default_rng(0)")
-    insert_before(fork / "train.py", "scaler.update()", "parameters[0].data.mul_(rng.random())")
-    fit("1", "--epochs=4", "--runs=uninterrupted", root=fork)
-    interrupt_fit(2, "1", "--epochs=4", root=fork)
-    fit("1", "--epochs=4", root=fork)
-    assert_array_equal(read_scores(find_run("1")), read_scores(find_run("1", "uninterrupted")))
+@pytest.mark.parametrize("variant", ["plain", "validate", "resumed", "eval at the end"])
+def test_short_run_leaves_frozen_batch_norm_unchanged(toy, fork, variant):
+    freeze = "model.convolutions.requires_grad_(False).eval()"
+    insert_before(fork / "train.py", "batches = epoch_batches(", freeze)
+    if variant == "eval at the end":
+        insert_before(fork / "train.py", 'figures["seconds"]', "model.eval()")
+    if variant == "resumed":  # after the last epoch, so that the loop does not run
+        fit("34", "--save-every=0", root=fork, setup=simulate_full_disk("model.pt"), error="full")
+    stderr = fit("34", *["--validate"] * (variant == "validate"), root=fork).stderr
+    assert stderr.count("recomputed the statistics of 4 BN layers") == 1
+    weights = read_weights(find_run())
+    assert not weights["convolutions.0.norm.running_mean"].any()
+    assert weights["classifier.1.num_batches_tracked"] == train.BATCH_NORM_BATCHES

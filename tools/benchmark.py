@@ -130,8 +130,7 @@ def write_untrained_run(
     directory: Path, dataset: datasets.Dataset, system: str, width: float
 ) -> Path:
     settings = cli.build_settings(system, {"width": width})
-    with patch("support.snapshots.get_script_name", lambda: "train.py"):
-        run = runs.open_run(system, settings, dataset, create_options(directory))
+    run = runs.build_run(system, settings, dataset, directory / "runs", "train.py")
     component_count = cache.CacheEntry(dataset, settings, directory).segment_shape[0]
     model = models.build(settings, component_count - settings.dlds, 10)
     scores = np.random.default_rng(0).random((len(dataset.get_split("test")), 10), np.float32)

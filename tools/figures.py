@@ -259,7 +259,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("figures"), help="default: figures/")
     parser.add_argument("--dataset", help="whose runs to draw")
     parser.add_argument("--reference", default="a", help="the device that mapping maps to")
-    parser.add_directory_options()
+    parser.add_directory_options("runs")
     args = parser.parse_intermixed_args(argv)
     if len(args.inputs) not in INPUT_COUNTS[args.figure]:
         parser.error(f"{args.figure} cannot be drawn from {len(args.inputs)} inputs")

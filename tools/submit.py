@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import sweep
 
 import predict
-from support import cli, clip_tables, datasets, download, runs, tables
+from support import cli, clip_tables, datasets, download, tables
 from support.utils import UserError, run_script, write_atomically
 lazy from support import devices
 
@@ -72,14 +72,14 @@ def main(argv: list[str] | None = None) -> None:
         )
         settings = cli.build_settings(system, job_overrides)
         jobs.append(sweep.Job(system, dataset_argument, job_overrides, settings))
-    dataset = datasets.load_dataset(dataset_argument, settings, options)
+    datasets.load_dataset(dataset_argument, settings, options)  # stop if it is missing
     args.out.mkdir(parents=True, exist_ok=True)
-    if failures := sweep.run_jobs(jobs, sweep.open_runs(jobs, options), options):
+    if failures := sweep.run_jobs(jobs, sweep.select_runs(jobs, options), options):
         raise UserError(f"failed: {', '.join(failures)}; the reasons are above")
 
     device = devices.select_device(args.device)
-    job_runs = [runs.open_run(job.system, job.settings, dataset, options) for job in jobs]
-    models = [predict.load(run.directory, device) for run in job_runs]
+    job_runs = sweep.select_runs(jobs, options)
+    models = [predict.load(run.directory, device) for run in job_runs]  # type: ignore[union-attr]
     classes = models[0].classes
     outputs = [[["filename", "scene_label", *classes]] for _ in SUBMISSIONS]
     read_error = None

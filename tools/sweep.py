@@ -1,4 +1,4 @@
-"""Train many systems, then print their tables. Without IDs: systems 1-34 on both TAU sets.
+"""Train the missing runs, then print their tables. Without IDs: systems 1-34 on both TAU sets.
 
 bash run_all.sh [ID ...] [options of train.py]
 bash run_all.sh --demo    four narrow systems on synthetic scenes
@@ -120,8 +120,8 @@ def run_command(script: str, arguments: list[str]) -> bool:
     return process.returncode == 0
 
 
-def open_runs(jobs: list[Job], options: Options) -> list[Run | None]:
-    """Return each job's run as train.py will find it, or None if its TAU set must be fetched."""
+def select_runs(jobs: list[Job], options: Options) -> list[Run | None]:
+    """Return each job's finished or requested run, or None if its TAU set must be fetched."""
 
     @functools.cache
     def load_dataset(argument: str) -> datasets.Dataset | None:
@@ -132,11 +132,20 @@ def open_runs(jobs: list[Job], options: Options) -> list[Run | None]:
                 return None
             raise
 
-    job_runs = []
-    for system, argument, _, settings in jobs:
-        dataset = load_dataset(argument)
-        job_runs.append(runs.open_run(system, settings, dataset, options) if dataset else None)
+    job_runs: list[Run | None] = [None] * len(jobs)
+    for index, (system, argument, _, settings) in enumerate(jobs):
+        if dataset := load_dataset(argument):
+            requested = runs.build_run(system, settings, dataset, options.runs, "train.py")
+            job_runs[index] = runs.select_run(requested, options, should_reuse=True)
     return job_runs
+
+
+def list_pending_jobs(jobs: list[Job], job_runs: list[Run | None]) -> list[Job]:
+    pending = [j for j, run in zip(jobs, job_runs, strict=True) if not (run and run.is_finished)]
+    if skipped := [job.system for job in jobs if job not in pending]:
+        systems = " ".join(dict.fromkeys(skipped))
+        log(f"skipping the finished runs of {systems}; `python train.py` trains a run again")
+    return pending
 
 
 def select_device(jobs: list[Job], options: Options, allow_fallback: bool) -> str:
@@ -178,7 +187,7 @@ def run_jobs(
     jobs: list[Job], job_runs: list[Run | None], options: Options, allow_fallback: bool = False
 ) -> list[str]:
     """Download what the unfinished jobs need, and run them. Return the names of failed ones."""
-    pending = [j for j, run in zip(jobs, job_runs, strict=True) if not (run and run.is_finished)]
+    pending = list_pending_jobs(jobs, job_runs)
     if not pending:
         return []
     device_type = select_device(pending, options, allow_fallback)
@@ -188,6 +197,8 @@ def run_jobs(
     for argument, group in groupby(pending, lambda job: job.dataset_argument):
         dataset = download.fetch_dataset(argument, [job.settings for job in group], options)
         clip_counts[argument] = len(dataset.get_split("train"))
+    if None in job_runs:  # the downloaded set may have finished runs
+        pending = list_pending_jobs(pending, select_runs(pending, options))
 
     work = [clip_counts[job.dataset_argument] * job.settings.epochs for job in pending]
     groups = [list(group) for _, group in groupby(pending, Job.get_feature_key)]
@@ -231,6 +242,7 @@ def main(argv: list[str] | None = None) -> None:
         ids = ids or DEMO_IDS
         overrides = DEMO_OVERRIDES | overrides
         args.dataset = str(args.datasets / "synthetic-demo")
+    log("checking the settings, the data and earlier runs")
     jobs = list_jobs(ids or PAPER, args.dataset, args.seeds, overrides)
     if args.demo and not run_command("tools/demo_data.py", [args.dataset]):
         sys.exit(1)
@@ -238,7 +250,7 @@ def main(argv: list[str] | None = None) -> None:
         requests = [(job.dataset_argument, job.settings) for job in jobs]
         return train.prepare_features(requests, options)
 
-    job_runs = open_runs(jobs, options)
+    job_runs = select_runs(jobs, options)
     failures = run_jobs(jobs, job_runs, options, allow_fallback=args.demo)
     if not overrides.get("all_clips"):
         arguments = format_arguments({"runs": options.runs})
