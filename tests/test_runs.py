@@ -251,7 +251,9 @@ def test_python_m_train_counts_as_train_py(trained):
 
 
 def test_another_script_resumes_only_under_the_same_arguments(toy, fork):
-    (fork / "mine.py").write_text("import sys, train\ntrain.main(sys.argv[2:])")
+    (fork / "mine.py").write_text(
+        "import sys, train\ntrain.run_script(lambda: train.main(sys.argv[2:]))"
+    )
     options = ["--system=1", "--dataset=toy", *TINY, "--save-every=0"]
     setup = call_at_epoch_start("if epoch == 1: raise KeyboardInterrupt")
     run("mine.py", "gain=1", *options, root=fork, setup=setup, error="Interrupted")

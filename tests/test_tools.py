@@ -7,8 +7,8 @@ import scipy.signal
 import soundfile as sf
 from conftest import SAMPLE_RATE, fit, list_clips, make_wave, read_fold, run
 from demo_data import generate_synthetic_clips, write_dataset
-from figures import compute_mapping_coefficients
 from numpy.testing import assert_allclose, assert_array_equal
+from paper_figures import compute_mapping_coefficients
 
 import features
 
