@@ -60,9 +60,7 @@ class Parser(argparse.ArgumentParser):
         add("--base-url", default=Options().base_url, help="serves /records/NUMBER/files/NAME")
 
     def add_prepare_options(self) -> None:
-        self.add_argument(
-            "--prepare", action="store_true", help="download and extract; no training"
-        )
+        self.add_argument("--prepare", action="store_true", help="only download and extract")
         self.add_download_options()
 
     def add_training_options(self) -> None:
@@ -87,10 +85,8 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group("settings (default: as in the system's row of systems.py)")
         comments = dict(re.findall(r"(?m)^ +(\w+):.*  # (.*)$", inspect.getsource(Settings)))
         for name, annotation in typing.get_type_hints(Settings).items():
-            keywords: dict[str, Any] = {
-                "type": create_converter(annotation),
-                "metavar": name.upper(),
-            }
+            converter = create_converter(annotation)
+            keywords: dict[str, Any] = {"type": converter, "metavar": name.upper()}
             if annotation is bool:
                 keywords = {"action": argparse.BooleanOptionalAction}
             text = comments.get(name, "").replace("%", "%%")

@@ -124,13 +124,9 @@ def load_earlier_runs(requested: Run) -> list[Run]:
 def get_mismatch_reason(run: Run, requested: Run) -> str:
     """Return why `run` cannot be reused or resumed for `requested`, or "". Besides the key and the
     stale reason, this checks what would slow a table down: the fingerprint and model.pt."""
-    stored, current = run.key.settings, requested.key.settings
-    if names := [name for name in stored | current if stored.get(name) != current.get(name)]:
-        return f"its settings differ ({', '.join(names)})"
-    if run.key.data != requested.key.data:
-        return "its data differs"
     if run.key != requested.key:
-        return f"it is system {run.key.system} of {run.key.script}"
+        fields = [f for f in run.key._fields if getattr(run.key, f) != getattr(requested.key, f)]
+        return f"it differs in its {' and '.join(fields)}"
     if reason := records.get_stale_reason(run):
         return reason
     if not run.is_finished and run.record["arguments"] != requested.record["arguments"]:

@@ -288,8 +288,7 @@ def test_only_equivalent_blocks_are_rewritten():
 def gpu_segments(segments, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Inductor's workers need the GPU.
     monkeypatch.setattr(compiler, "MIN_STEP_COUNT", 0)
-    segments.device = torch.device("cuda")
-    return segments
+    return train.load_segments("toy", SETTINGS, Options(device="cuda"))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from conftest import (
     SAMPLE_RATE,
     find_run,
     fit,
+    is_reused,
     make_tau,
     make_wave,
     posix,
@@ -18,6 +19,7 @@ from conftest import (
     read_fold,
     read_record,
     read_table,
+    sweep,
     write_clip_table,
 )
 from numpy.testing import assert_array_equal
@@ -170,7 +172,7 @@ def test_class_directories_train_and_show_only_the_overall_accuracy():
     assert row["seen"] == row["unseen"] == "" and 0 <= float(row["overall"]) <= 100
     assert {"class:=1+1", "class:café a_b & c"} <= row.keys()
     (root / "Train").rename(root / "train")
-    assert "is finished" in fit("1", dataset=root).stderr
+    assert is_reused("1", dataset=root)
 
 
 def test_clip_table_with_domains(toy, fit_dataset):
@@ -209,8 +211,8 @@ def test_named_clip_table_is_a_dataset_that_shares_the_features(trained):
     result = fit("1", dataset="toy/fold2.csv")
     assert "on toy-fold2" in result.stdout and "Seen device" in result.stdout
     assert "extracting" not in result.stderr
-    stderr = fit("1", AS_TRAINED).stderr  # evaluation_setup/ takes precedence, with a notice
-    assert "is finished" in stderr and "fold2.csv" in stderr
+    stderr = sweep("1", AS_TRAINED).stderr  # evaluation_setup/ takes precedence, with a notice
+    assert "skipping" in stderr and "fold2.csv" in stderr
 
 
 @posix

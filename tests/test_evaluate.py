@@ -264,3 +264,48 @@ def test_details_mark_unseen_devices_and_give_the_size(trained):
     assert record["parameters"] == int(row["parameters"]) == expected
     assert record["multiply_adds"] == int(row["multiply_adds"]) > expected
     assert [f"{expected:,}", f"{record['multiply_adds']:,}"] in [c[-2:] for c in cells]
+
+
+PRINT_FIGURE = """
+from matplotlib.figure import Figure
+def print_lines(figure, *arguments, **keywords):
+    for ax in figure.axes:
+        for bars in ax.containers:
+            print(bars.get_label(), *map(float, bars[0].get_xydata().ravel()), sep=";")
+Figure.savefig = print_lines
+"""
+
+
+def test_setting_figure_joins_the_rows_that_otherwise_agree(make_run):
+    pytest.importorskip("matplotlib")
+    make_run("5", [2])  # 2, 3, 6 and 7 are unseen
+    make_run("5", [0, 2, 3], seed=1)
+    make_run("3", [0, 1, 2, 3, 6])
+    make_run("34", [])
+    make_run("34", [7], size=51)
+    make_run("1", [])  # which has no other size
+    stdout = run("tools/figures.py", "setting", "size", setup=PRINT_FIGURE).stdout
+    assert stdout.splitlines() == [
+        "SDBD;31.0;50.0;201.0;87.5",
+        "SDBD + RFL (RCE, alpha 1);51.0;100.0;201.0;100.0",
+        "SDBD;31.0;25.0;201.0;62.5",
+        "SDBD + RFL (RCE, alpha 1);51.0;75.0;201.0;100.0",
+    ]
+    run("tools/figures.py", "setting", "feature", error="numeric setting 'feature'")
+
+
+@pytest.mark.parametrize("is_official", [False, True])
+def test_agreement_prints_correlations_with_the_published_accuracies(make_run, is_official):
+    pytest.importorskip("matplotlib")
+    for system, misclassified in {"1": [2, 3, 6], "5": [0, 2], "34": [0, 1, 2, 3]}.items():
+        directory = make_run(system, misclassified)
+        record = read_record(directory)
+        record["dataset"] |= {"name": "device", "official": True} if is_official else {}
+        write_record(directory, record)
+    make_run("X3", [])  # which is not published
+    make_run("25", [], epochs=3)  # another recipe
+    unseen = split_cells(run("tools/figures.py", "agreement").stdout.splitlines()[-1])
+    ours, theirs = np.array([25, 75, 50]), np.array([45.5, 49.7, 62.2])
+    expected = ["unseen", "3", f"{np.corrcoef(ours, theirs)[0, 1]:.2f}", "0.50"]
+    assert unseen == expected + ["19.3"] * is_official
+    assert Path("figures/agreement.png").exists()

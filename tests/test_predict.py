@@ -20,6 +20,7 @@ from conftest import (
     wrap_function,
 )
 from numpy.testing import assert_allclose
+from torch.nn.utils import prune
 
 import predict
 from support.utils import UserError
@@ -197,3 +198,22 @@ def test_wildcards_are_expanded_for_shells_that_do_not(trained):
     names = [Path(line.split("\t")[0]).name for line in stdout.splitlines()[1:]]
     assert names == [f"low-lyon-{location}-0-a.wav" for location in (1, 3, 5, 7)]
     run("predict.py", "--system=1", "toy/*.mp3", error="mp3 is missing")
+
+
+def test_pruned_model_can_be_saved_and_predicts(trained):
+    clip = list_clips("toy", "test")[0]
+    model = predict.load(FIRST_RUN, "cpu")
+    original_score = model.scores(*sf.read(clip)).max()
+    prune.l1_unstructured(model.network.classifier[0], "weight", amount=0.9)
+    model.network.convolutions[0].norm.running_mean += 0.1
+    model.save("pruned.pt")
+    score = float(run("predict.py", "--model=pruned.pt", clip).stdout.split()[-1])
+    assert score == pytest.approx(model.scores(*sf.read(clip)).max(), abs=1e-4)
+    assert abs(score - original_score) > 0.01
+
+    with pytest.raises(UserError, match="new file"):
+        model.save(FIRST_RUN / "model.pt")
+    model.network.classifier[2] = torch.nn.Tanh()  # which models.build would not restore
+    with pytest.raises(UserError, match="layers differ"):
+        model.save("other.pt")
+    assert not Path("other.pt").exists()

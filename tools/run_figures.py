@@ -205,7 +205,8 @@ def group_by_other_settings(group: list[Result], name: str) -> dict[str, list[Re
     labelled = {}
     for (_, script, stale_mark), line in lines.items():
         omitted = [name, *(text.partition("=")[0] for text in shared)]
-        label = published.describe_settings(line[0].settings, omitted)
+        label = published.describe_settings(line[0].settings | {name: 0}, omitted)
+        label = label.replace(f", {name} 0)", ")")  # alpha is part of a loss's name
         labelled[label + ("" if script == "train.py" else f" ({script})") + stale_mark] = line
     return labelled
 
@@ -223,9 +224,8 @@ def draw_setting(selected: list[Result], name: str) -> Figure:
         group = [result for line in lines.values() for result in line]
         for result in group:
             result.accuracies = evaluate.compute_accuracies(result)
-        subsets = (
-            ["seen", "unseen"] if any("unseen" in r.accuracies for r in group) else ["overall"]
-        )
+        has_unseen = any("unseen" in result.accuracies for result in group)
+        subsets = ["seen", "unseen"] if has_unseen else ["overall"]
         values = sorted({result.settings[name] for result in group})
         for ax, subset in zip_longest(axes, subsets):
             if not subset:

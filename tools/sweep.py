@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,14 +176,6 @@ def extract_ahead(job: Job, next_job: Job, options: Options, stack: ExitStack) -
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)
 
 
-def format_estimate(remaining_work: int, finished_work: int, elapsed_seconds: float) -> str:
-    if not finished_work:
-        return ""
-    minutes = max(1, round(remaining_work * elapsed_seconds / finished_work / 60))
-    duration = f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
-    return f"; about {duration} at the measured pace"
-
-
 def run_jobs(
     jobs: list[Job], job_runs: list[Run | None], options: Options, allow_fallback: bool = False
 ) -> list[str]:
@@ -210,8 +203,11 @@ def run_jobs(
             if device_type == "cuda" and next_jobs:
                 extract_ahead(group_jobs[0], next_jobs[0], options, stack)
             for job in group_jobs:
-                estimate = format_estimate(sum(work), finished_work, elapsed_seconds)
-                log(f"\n== {len(work)} of {len(jobs)} runs left{estimate}")
+                message = f"\n== {len(work)} of {len(jobs)} runs left"
+                if finished_work:
+                    seconds = sum(work) * elapsed_seconds / finished_work
+                    message += f"; about {timedelta(seconds=round(seconds))} at the measured pace"
+                log(message)
                 start_time = time.monotonic()
                 job_work = work.pop(0)
                 if run_command("train.py", [*job.format_arguments(options), "--no-table"]):
