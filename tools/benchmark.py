@@ -198,7 +198,7 @@ def time_peer_step(create_step: Callable[..., Any], inputs: int, use_allocator: 
 
 
 def measure_step(directory: Path) -> Iterator[Measurement]:
-    step_count = 1000 if HAS_CUDA else 2
+    step_count = 300 if HAS_CUDA else 2
     dataset = write_linked_dataset(directory / "data", step_count * 100 // 8)
     references = [("plain float32", peers.build_plain_step, False)]
     if not HAS_CUDA:

@@ -170,7 +170,7 @@ def draw_agreement(selected: list[Result]) -> Figure:
             theirs = np.array([get_reference(result)[subset] for result in group])
             ours = np.array([evaluate.compute_accuracies(result)[subset].mean for result in group])
             rows.append({"Subset": subset} | measure_agreement(theirs, ours, is_official))
-            points = list(zip(theirs, ours, strict=True))
+            points = list(zip(theirs.tolist(), ours.tolist(), strict=True))
             for result, point in zip(group, points, strict=True):
                 colour = f"C{METHODS.index(get_method(result.settings))}"
                 ax.scatter(*point, 40, colour, get_marker(result.settings["feature"]))
@@ -184,9 +184,9 @@ def draw_agreement(selected: list[Result]) -> Figure:
         axes[0].set_title(f"{data}\n{axes[0].get_title()}", fontsize="medium")
         axes[1].set_title(axes[1].get_title(), fontsize="medium")
         output_tables.append(tables.Table(f"Agreement with the papers on {data}", rows, []))
-    styles = {method: {"color": f"C{i}", "marker": "o"} for i, method in enumerate(METHODS)}
-    styles |= {name: {"color": "grey", "marker": marker} for name, marker in MARKERS.items()}
-    handles = [Line2D([], [], linestyle="", label=name, **style) for name, style in styles.items()]
+    styles = [(method, f"C{index}", "o") for index, method in enumerate(METHODS)]
+    styles += [(name, "grey", marker) for name, marker in MARKERS.items()]
+    handles = [Line2D([], [], linewidth=0, label=name, color=c, marker=m) for name, c, m in styles]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     tables.print_tables(output_tables, [], "text")
     return figure
