@@ -51,14 +51,12 @@ CONDITION_NODES: tuple = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.
 CONDITION_NODES += (ast.Compare, ast.cmpop, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.unaryop)
 
 recorded_files: Snapshot = {}  # the project files that this process has read, as it read them
-recorder = SimpleNamespace(is_started=False, ignore_depth=0, training_start_time=math.inf)
+recorder = SimpleNamespace(ignore_depth=0, training_start_time=math.inf)
 
 
+@cache  # an audit hook cannot be removed, so it is added once
 def start_recording() -> None:
     """Record the modules loaded so far, and from now on each project file that is read."""
-    if recorder.is_started:  # an audit hook cannot be removed, so it is added once
-        return
-    recorder.is_started = True
     for module in list(sys.modules.values()):
         if file := getattr(module, "__dict__", {}).get("__file__"):
             record_file(file)
@@ -241,7 +239,7 @@ def list_changed_files(
         return []
     replaced_names: set[str] = set()
     for name, text in [*stored.items(), *current.items()]:
-        if not name.startswith("support/"):
+        if name.endswith(".py") and not name.startswith("support/"):
             replaced_names |= list_replaced_settings(text)
     constant_settings = {k: v for k, v in settings.items() if k not in replaced_names}
     changed_names = []
@@ -256,11 +254,10 @@ def list_changed_files(
 def list_replaced_settings(text: str) -> set[str]:
     """Return the settings that the code itself changes, as in replace(settings, mixstyle=True)."""
     names: set[str] = set()
-    if "replace(" in text:
-        with suppress(SyntaxError):
-            for node in ast.walk(ast.parse(text)):
-                if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("replace"):
-                    names.update(keyword.arg or "" for keyword in node.keywords)
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("replace"):
+                names.update(keyword.arg or "" for keyword in node.keywords)
     return names
 
 
