@@ -123,21 +123,18 @@ def run_command(script: str, arguments: list[str]) -> bool:
 
 def select_runs(jobs: list[Job], options: Options) -> list[Run | None]:
     """Return each job's finished or requested run, or None if its TAU set must be fetched."""
-
-    @functools.cache
-    def load_dataset(argument: str) -> datasets.Dataset | None:
+    job_runs: list[Run | None] = []
+    for argument, group in groupby(jobs, lambda job: job.dataset_argument):
         try:
-            return datasets.load_dataset(argument, jobs[0].settings, options)
+            dataset = datasets.load_dataset(argument, jobs[0].settings, options)
         except UserError:
-            if argument in TAU_TITLES:
-                return None
-            raise
-
-    job_runs: list[Run | None] = [None] * len(jobs)
-    for index, (system, argument, _, settings) in enumerate(jobs):
-        if dataset := load_dataset(argument):
-            requested = runs.build_run(system, settings, dataset, options.runs, "train.py")
-            job_runs[index] = runs.select_run(requested, options, should_reuse=True)
+            if argument not in TAU_TITLES:
+                raise
+            job_runs += [None for _ in group]
+            continue
+        for job in group:
+            requested = runs.build_run(job.system, job.settings, dataset, options.runs, "train.py")
+            job_runs.append(runs.select_run(requested, options, should_reuse=True))
     return job_runs
 
 
