@@ -67,14 +67,17 @@ class Model:
         path = Path(path)
         if path.is_dir() or (path.name == "model.pt" and path.with_name("run.json").exists()):
             raise UserError(f"{path} is a directory or a run's own model; name a new file")
-        logits = model_files.compute_logits(self.network, self.contents)
+        device = self.network.mean.device
         try:
+            logits = model_files.compute_logits(self.network.cpu(), self.contents)
             # By attribute, since the state_dict of a pruned or parametrised layer has other keys.
-            state = {k: attrgetter(k)(self.network).detach().cpu() for k in self.contents["state"]}
+            state = {key: attrgetter(key)(self.network).detach() for key in self.contents["state"]}
             contents = self.contents | {"state": state, "logits": logits.tolist()}
             model_files.build_network(contents, path)
-        except AttributeError, UserError:
-            raise UserError(f"cannot save {path}: its layers differ from models.build's") from None
+        except (AttributeError, UserError) as error:
+            raise UserError(f"cannot save {path}: its layers differ from models.build's") from error
+        finally:
+            self.network.to(device)
         model_files.save_file(path, contents)
 
     def split_chunks(self, blocks: Iterable[Block]) -> Iterator[Block]:

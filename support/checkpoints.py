@@ -11,6 +11,7 @@ import time
 import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 
 from support import model_files, snapshots
 from support.compiler import CompiledStep
-from support.records import Record, Run
+from support.records import Record, Run, convert_to_json
 from support.segments import Segments
 from support.utils import UserError, log
 from systems import Settings
@@ -33,13 +34,17 @@ CONSTANTS += (tuple, type, ModuleType, BuiltinFunctionType, np.generic)
 
 
 def list_children(value: Any, path: str) -> list[tuple[str, Any]]:
-    if isinstance(value, nn.Module):  # for the parameters' requires_grad and the layers' modes
-        members = [*value.named_parameters(recurse=False), *value.named_children()]
-        return [(f"{path}.{name}", member) for name, member in members]
-    if isinstance(value, dict | list | tuple | deque):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(f"{path}[{key!r}]", item) for key, item in items]
-    return []
+    items: list[tuple[Any, Any]] = []
+    if isinstance(value, nn.Module):
+        items = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
+        items += value.named_children()
+    elif isinstance(value, CompiledStep):
+        items = [("function", value.function)]
+    elif isinstance(value, dict) and all(type(key) in SCALARS for key in value):
+        items = list(value.items())
+    elif isinstance(value, dict | list | tuple | deque):
+        items = list(enumerate(value.values() if isinstance(value, dict) else value))
+    return [(f"{path}[{key!r}]", item) for key, item in items]
 
 
 def get_state(value: Any) -> Any:
@@ -65,7 +70,13 @@ def get_state(value: Any) -> Any:
 
 
 def set_state(value: Any, state: Any) -> None:
-    if hasattr(value, "load_state_dict"):
+    if isinstance(value, torch.optim.Optimizer):  # it replaces its groups, which may have aliases
+        groups = value.param_groups
+        value.load_state_dict(state)
+        for group, loaded_group in zip(groups, value.param_groups, strict=True):
+            group.update(loaded_group)
+        value.param_groups = groups
+    elif hasattr(value, "load_state_dict"):
         if state:  # a GradScaler has no state outside fp16
             value.load_state_dict(state)
     elif isinstance(value, torch.Generator | np.random.RandomState):
@@ -122,15 +133,25 @@ class Checkpointer:
         try:
             for path, value in self.objects.items():
                 contents["state"][path] = self.encode(get_state(value))
-                if isinstance(value, nn.Module):  # such as `training`, or dropout's `p`
-                    attributes = {k: v for k, v in vars(value).items() if type(v) in SCALARS}
-                    contents["attributes"][path] = attributes
+                if isinstance(value, nn.Module):  # such as `training`, or an unregistered tensor
+                    attributes = {k: v for k, v in vars(value).items() if not k.startswith("_")}
+                    contents["attributes"][path] = self.encode_plain(attributes | value._buffers)
             for path in filter(self.variables.__contains__, self.names):
                 contents["variables"][path] = self.encode(self.variables[path])
+            loop_variables = {k: v for k, v in self.variables.items() if k not in self.names}
+            contents["variables"] |= self.encode_plain(loop_variables)
             return contents
         except TypeError, ValueError:
             log(f"warning: no checkpoints are written, as `{path}` in fit cannot be restored")
             return {}
+
+    def encode_plain(self, values: Record) -> Record:
+        """Encode the values that can be stored, and leave out the others."""
+        encoded = {}
+        for name, value in values.items():
+            with suppress(TypeError, ValueError):
+                encoded[name] = self.encode(value)
+        return encoded
 
     def encode(self, value: Any) -> Any:
         """Return `value` in types that weights_only=True loads. Bytes stand for a numpy value."""
@@ -159,17 +180,16 @@ class Checkpointer:
                     self.variables["scheduler"].step()
             optimizer = self.variables["optimizer"].state_dict() | {"state": state.pop("adam")}
             state |= {"optimizer": optimizer, "scheduler": None}
-        for name in checkpoint["variables"].keys() & self.names:
-            saved = checkpoint["variables"][name]
+        for name, saved in checkpoint["variables"].items():
             if checkpoint["format"] < 5:
-                self.variables[name] = restore_format_4_value(self.variables[name], saved)
+                self.variables[name] = restore_format_4_value(self.variables.get(name), saved)
             else:
                 self.variables[name] = self.decode(saved)
         for path, value in self.objects.items():
             if path in state or (path in self.names and hasattr(value, "load_state_dict")):
                 set_state(value, self.decode(state[path]))
             for name, attribute in checkpoint.get("attributes", {}).get(path, {}).items():
-                setattr(value, name, attribute)
+                setattr(value, name, self.decode(attribute))
 
 
 def resume_epochs(
@@ -177,6 +197,10 @@ def resume_epochs(
 ) -> Iterable[int]:
     """Restore the caller's variables from the run's checkpoint, if any, and return the remaining
     epochs. After each, a checkpoint is written if `interval_seconds` have passed since the last."""
+    if run and run.record["history"]:
+        log("warning: no checkpoints are written, as this run calls fit more than once")
+        run.weights_path.unlink(missing_ok=True)
+        return range(epoch_count)
     checkpointer = Checkpointer(sys._getframe(1).f_locals)
     if not (run and checkpointer.capture()):
         return range(epoch_count)
@@ -199,7 +223,7 @@ def resume_epochs(
             if time.monotonic() >= due_time:
                 if contents := checkpointer.capture():
                     run.save_source()
-                    contents |= run.record | {"epoch_count": epoch + 1}
+                    contents |= convert_to_json(run.record) | {"epoch_count": epoch + 1}
                     model_files.save_file(run.weights_path, contents)
                 due_time = time.monotonic() + interval_seconds if contents else math.inf
 

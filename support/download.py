@@ -1,6 +1,7 @@
 """Downloading and unpacking the TAU sets, from Zenodo or from archives that the user has."""
 
 import csv
+import os
 import re
 import shutil
 import ssl
@@ -172,7 +173,7 @@ def complete_set(name: str, directory: Path, archives: list[Archive]) -> None:
 
 def unpack_archive(path: Path, directory: Path) -> None:
     """Write each member atomically, unless it exists: a table that the user edited is kept."""
-    temporary_path = directory / DOWNLOAD_DIRECTORY / "member"
+    temporary_path = directory / DOWNLOAD_DIRECTORY / os.urandom(4).hex()  # one per process
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             name = member.filename.replace("\\", "/")

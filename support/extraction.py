@@ -129,9 +129,9 @@ def initialise_worker() -> None:
 def inspect_feature(feature: Feature) -> tuple[Fingerprint | None, snapshots.Snapshot]:
     """In a worker, return the feature's fingerprint and the files that it uses, except support/."""
     fingerprint = fingerprint_feature(feature) if feature.name in features.FEATURES else None
-    recorded = {"features.py": snapshots.read_entry("features.py")} | snapshots.recorded_files
-    files = sorted(recorded.items())  # features.py is not recorded if pip has installed it
-    return fingerprint, {name: text for name, text in files if not name.startswith("support/")}
+    # features.py is named because it is not recorded if pip has installed it.
+    files = snapshots.add_recorded_files({"features.py": snapshots.read_entry("features.py")})
+    return fingerprint, {k: text for k, text in files.items() if not k.startswith("support/")}
 
 
 def get_verified_snapshot(

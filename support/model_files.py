@@ -63,13 +63,13 @@ def extract_test_segments(settings: Settings, sample_rate: int) -> np.ndarray:
 
 
 def compute_logits(network: models.Network, contents: Record) -> np.ndarray:
-    """Return the logits for the test signal. `contents` has the network's record."""
+    """Return a CPU network's logits for the test signal. `contents` has the network's record."""
     settings = parse_settings(contents)
     segments = extract_test_segments(settings, contents["dataset"]["rate"])
     x = torch.from_numpy(segments[:, data.select_components(segments.shape[1], settings)])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return network.logits(x.to(network.mean.device)).cpu().numpy()
+        return network.logits(x).numpy()
 
 
 def build_network(contents: Record, path: Path) -> models.Network:

@@ -122,8 +122,13 @@ def upgrade_record(record: Record, path: Path) -> Record:
     return {"script": "train.py", "arguments": None, "probe": None, "variables": {}} | record
 
 
+def convert_to_json(record: Record) -> Record:
+    """Return `record` as JSON gives it back. A user's numpy or torch values become numbers."""
+    return json.loads(json.dumps(record, default=lambda value: value.tolist()))
+
+
 def write_record(path: Path, record: Record) -> None:
-    record = json.loads(json.dumps(record))
+    record = convert_to_json(record)
     content = json.dumps(record | {"checksum": hash_values(record)}, indent=1)
     write_atomically(path, content.encode())
 

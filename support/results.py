@@ -169,8 +169,8 @@ def filter_by_dataset(runs: list[Run], argument: str) -> list[Run]:
     if not matches:
         name = Path(argument).as_posix()
         matches = [r for r in runs if name in (r.dataset.get("typed"), r.directory.parent.name)]
-    digests = {run.key.data for run in matches}
-    return [run for run in runs if run.key.data in digests]
+    digests = {run.dataset["base_digest"] for run in matches}
+    return [run for run in runs if run.dataset["base_digest"] in digests]
 
 
 def load_results(

@@ -282,7 +282,7 @@ def save_result(run: Run, model: models.Network, scores: np.ndarray, dataset: Da
         "finished": utils.get_timestamp(),
     }
     state = {k: v for k, v in model.state_dict().items() if not k.startswith("auxiliary.")}
-    model_files.save_file(run.weights_path, run.record | {"state": state})
+    model_files.save_file(run.weights_path, records.convert_to_json(run.record) | {"state": state})
     utils.write_atomically(run.directory / "scores.npz", buffer.getbuffer())
     records.write_record(run.directory / "run.json", run.record)
     for name in "checkpoint.pt", "started.json":

@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import decode_source, source_from_cache
 from itertools import pairwise, product
+from os.path import realpath
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -78,8 +79,8 @@ def get_project_name(file: str) -> str:
     directories = [ROOT, Path.cwd(), *(Path(entry).resolve() for entry in sys.path)]
     excluded = [STANDARD_LIBRARY, ROOT / "tests", *filter(is_package_directory, directories)]
     for variable, value in os.environ.items():  # such as TRITON_CACHE_DIR
-        if "CACHE" in variable and not Path.cwd().is_relative_to(Path(value).resolve()):
-            excluded.append(Path(value).resolve())
+        if re.search("CACHE|HF_HOME", variable) and not Path.cwd().is_relative_to(realpath(value)):
+            excluded.append(Path(realpath(value)))
     if any(map(real_path.is_relative_to, excluded)):
         return ""
     # Below a symlinked directory, only the typed path is inside the project.

@@ -19,6 +19,7 @@ from conftest import (
     read_record,
     read_scores,
     read_weights,
+    simulate_full_disk,
     wrap_function,
 )
 from numpy.testing import assert_array_equal
@@ -99,7 +100,10 @@ schedulers = {"sgd": (torch.optim.lr_scheduler.StepLR(optimizers[0], 1, 0.5),)}
 generator, rngs = torch.Generator(), [np.random.default_rng(0), np.random.RandomState(0)]
 recent, counts, curves = deque(maxlen=3), Counter(), defaultdict(list)
 alias, gains, last_state = recent, np.ones(2, np.float32), model.state_dict()
-get_count = lambda: count"""
+get_count = lambda: count
+group = optimizer.param_groups[0]
+sums = {p: p.detach().clone() for p in parameters}
+model.centre = torch.zeros(1)"""
 UPDATES = """count += 1
 total += 2
 gains *= 1.1
@@ -111,13 +115,20 @@ buffers[2].add_(torch.rand(1, generator=generator))
 recent.append(epoch)
 counts.update(segments.labels)
 curves["epoch"].append(epoch)
+group["eps"] *= 10
+model.centre = model.centre + 1
+for p in parameters:
+    sums[p] += p.detach()
+if history:
+    history[-1]["mine"] = np.float32(epoch)
 if epoch == 0:
+    first_loss = total_loss.item()
     best = optimizers[0]
     last_state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.classifier[0].requires_grad_(False)
     model.classifier[1].momentum = 0.5"""
 REPORT = """print(get_count(), total, repr(gains), arrays, alias, counts, curves)
-print(best is optimizers[0])
+print(best is optimizers[0], first_loss, model.centre, [x.sum() for x in sums.values()])
 print(last_state["classifier.0.bias"], buffers[2] is model.convolutions[0].norm.running_mean)"""
 
 
@@ -147,3 +158,10 @@ def test_object_created_during_training_keeps_the_earlier_checkpoint(toy, fork):
     insert_before(fork / "train.py", "scaler.update()", code)
     assert interrupt_fit(3, "1", "--epochs=4", root=fork).stderr.count("`mine`") == 1
     assert "resuming after epoch 1" in fit("1", "--epochs=4", root=fork).stderr
+
+
+def test_second_call_of_fit_trains_and_leaves_no_checkpoint_of_the_first(toy, fork):
+    insert_before(fork / "train.py", "runs.save_result(", "fit(settings, segments, run, options)")
+    setup = simulate_full_disk("model.pt")
+    stderr = fit("1", "--save-every=0", root=fork, setup=setup, error="disk is full").stderr
+    assert "epoch   4" in stderr and not list(Path("runs").rglob("checkpoint.pt"))

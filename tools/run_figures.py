@@ -1,5 +1,6 @@
 """Figures of finished runs, for figures.py."""
 
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -214,6 +215,8 @@ def group_by_other_settings(group: list[Result], name: str) -> dict[str, list[Re
 def draw_setting(selected: list[Result], name: str) -> Figure:
     """Draw the accuracy against the setting `name`: the mean and the deviation over seeds."""
     name = name.replace("-", "_")  # as in its option
+    # A run that is older than a setting was trained with its default.
+    selected = [replace(result, settings=result.runs[0].key.settings) for result in selected]
     numeric = [r for r in selected if type(r.settings.get(name)) in (int, float) and r.scores.size]
     groups = [group_by_other_settings(group, name) for group in results.group_by_data(numeric)]
     groups = [lines for lines in groups if lines]
