@@ -223,7 +223,8 @@ def draw_setting(selected: list[Result], name: str) -> Figure:
     if not groups:
         raise UserError(f"no two rows differ only in a numeric setting '{name}'; train such runs")
     figure = Figure((13, 5 * len(groups)))
-    for axes, lines in zip(figure.subplots(len(groups), 2, squeeze=False), groups, strict=True):
+    panels = figure.subplots(len(groups), 2, sharey="row", squeeze=False)
+    for axes, lines in zip(panels, groups, strict=True):
         group = [result for line in lines.values() for result in line]
         for result in group:
             result.accuracies = evaluate.compute_accuracies(result)
