@@ -20,7 +20,7 @@ lazy from scipy import fft, signal
 lazy from scipy.io import wavfile
 
 from features import convert_to_mono, resample
-from support import audio, cli, tables
+from support import audio, cli, clip_tables, tables
 from support.utils import UserError, log, run_script, write_atomically
 
 SAMPLE_RATE = 44100
@@ -45,6 +45,8 @@ DEVICES = SEEN_MICROPHONES + UNSEEN_MICROPHONES
 MICROPHONES = (
     "beyer_m260 oktavamd57 coles_4038 sony_c37fet beyerm500stock lomo52a5m shure510c altec_670a"
 ).split()
+
+TUT_COLUMNS = ["filename", "scene_label", "recording"]  # of meta.txt, which has no header
 
 # The airport subset is the first 1,511 clips of TAU 2020 Mobile, in sorted order.
 AIRPORT_CLIP_COUNT = 1511
@@ -148,13 +150,14 @@ def generate_tut_clips(root: Path, microphones: Path) -> Iterator[GeneratedClip]
     """Yield the clips of TUT Acoustic Scenes 2017 that exist. Every third recording of a scene is
     in the test split, and has the unseen microphones too."""
     responses = load_responses(microphones)
-    rows = [line.split() for line in (root / "meta.txt").read_text().splitlines()]
-    clips = sorted(row for row in rows if len(row) == 3 and (root / row[0]).is_file())
+    rows = clip_tables.read_clip_table(root / "meta.txt", root, TUT_COLUMNS)
+    clips = sorted(
+        (row["filename"], format_label(row["scene_label"]), row["recording"])
+        for row in rows
+        if (root / row["filename"]).is_file()
+    )
     if not clips:
-        raise UserError(
-            f"{root / 'meta.txt'} has no line like 'audio/a001_0_10.wav residential_area a001'"
-            " whose file exists; check --tut"
-        )
+        raise UserError(f"none of the clips in {root / 'meta.txt'} exists; check --tut")
     log(f"{root} has {len(clips)} clips")
     test_recordings = set()
     for scene in {scene for _, scene, _ in clips}:
@@ -165,7 +168,7 @@ def generate_tut_clips(root: Path, microphones: Path) -> Iterator[GeneratedClip]
         split = "test" if recording in test_recordings else "train"
         for device in get_seen_devices(index) + (UNSEEN_MICROPHONES if split == "test" else []):
             filtered = apply_response(wave, responses[device])
-            yield f"{format_label(scene)}-tut-{recording}-{index}-{device}", split, filtered
+            yield f"{scene}-tut-{recording}-{index}-{device}", split, filtered
 
 
 def generate_esc10_clips(sounds: Path, microphones: Path) -> Iterator[GeneratedClip]:
