@@ -42,7 +42,7 @@ UNCOMPARED_FILES = """
     support/snapshots.py support/tables.py support/utils.py
 """.split()
 LIBRARY_PATTERN = re.compile(r"site-packages|dist-packages|\.egg-info")
-STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 MAX_COPY_BYTES = 10**6  # a larger data file is recorded by its checksum alone
 MISSING = "! missing or unreadable"  # neither valid Python nor a checksum
 OUTPUT = "! rewritten"  # in recorded_files: this process has written the file since reading it
@@ -72,12 +72,16 @@ def is_package_directory(directory: Path) -> bool:
 
 def get_project_name(file: str) -> str:
     """Return the path of `file` relative to ROOT, or "" if it is not a project file."""
-    if LIBRARY_PATTERN.search(file):
+    if LIBRARY_PATTERN.search(file) or file.startswith(f"{STANDARD_LIBRARY}{os.sep}"):
         return ""
     typed_path = Path(os.path.abspath(file))
     real_path = typed_path.parent.resolve() / typed_path.name
     directories = [ROOT, Path.cwd(), *(Path(entry).resolve() for entry in sys.path)]
-    excluded = [STANDARD_LIBRARY, ROOT / "tests", *filter(is_package_directory, directories)]
+    excluded = [
+        STANDARD_LIBRARY.resolve(),
+        ROOT / "tests",
+        *filter(is_package_directory, directories),
+    ]
     for variable, value in os.environ.items():  # such as TRITON_CACHE_DIR
         if re.search("CACHE|HF_HOME", variable) and not Path.cwd().is_relative_to(realpath(value)):
             excluded.append(Path(realpath(value)))

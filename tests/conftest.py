@@ -1,5 +1,6 @@
 """Datasets, commands and forks. The tests use only commands, documented files and public names."""
 
+import atexit
 import csv
 import hashlib
 import io
@@ -16,8 +17,11 @@ import numpy as np
 import pytest
 import soundfile as sf
 import torch
-from launcher import ROOT, launch
+from launcher import CHECKOUT, launch
 
+# Commands run from this copy of the checkout, in which a short run recomputes BN on 4 batches
+# and not on 20. That halves the time of a tiny run. Tests must not edit it.
+ROOT = Path(tempfile.mkdtemp(prefix="robust-asc-")).resolve()
 SAMPLE_RATE = 44100
 CLASS_BANDS_HZ = {"high": (3000, 12000), "low": (100, 2000)}
 TINY = ["--width", "0.06", "--epochs", "2", "--lr", "0.01"]
@@ -208,10 +212,11 @@ def hash_value(value):
     return hashlib.sha256(ascii((value,)).encode()).hexdigest()[:16]
 
 
-def copy_repository(directory):
+def copy_repository(directory, source=ROOT):
+    ignored = shutil.ignore_patterns("__pycache__")
     for name in "support", "tools":
-        shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in [*ROOT.glob("*.py"), ROOT / "run_all.sh", ROOT / "requirements.txt"]:
+        shutil.copytree(source / name, directory / name, ignore=ignored)
+    for path in [*source.glob("*.py"), source / "run_all.sh", source / "requirements.txt"]:
         shutil.copy(path, directory)
     return directory
 
@@ -274,6 +279,12 @@ def mark_official(fork, dataset, rows):
     replace_constant(fork, official_digest, hash_value("\n".join(lines).casefold()))
 
 
+def pytest_configure():
+    atexit.register(shutil.rmtree, ROOT)
+    copy_repository(ROOT, CHECKOUT)
+    edit(ROOT / "train.py", "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 4")
+
+
 @pytest.fixture(autouse=True)
 def working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -284,14 +295,6 @@ def working_directory(tmp_path, monkeypatch):
 def fork(tmp_path):
     """A copy of the repository that the test can edit. Pass it as `root`."""
     return copy_repository(tmp_path / "fork")
-
-
-@pytest.fixture(scope="session")
-def fast_fork(tmp_path_factory):
-    """A shared copy of the repository that recomputes BN on 4 batches. Tests must not edit it."""
-    directory = copy_repository(tmp_path_factory.mktemp("fast_fork"))
-    edit(directory / "train.py", "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 4")
-    return directory
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 from types import ModuleType
 
-ROOT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[1]
 HAS_FORKSERVER = os.name == "posix"
 CONTEXT = multiprocessing.get_context("forkserver" if HAS_FORKSERVER else "spawn")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "scipy.signal", "soundfile", "tqdm", "launcher"])
@@ -75,7 +75,7 @@ def run_child(argv, setup, logs, environment, server):
         open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
         for descriptor in (1, 2)
     )
-    project_paths = {ROOT, ROOT / "tools", ROOT / "tests"}
+    project_paths = {CHECKOUT, CHECKOUT / "tools", CHECKOUT / "tests"}
     library_paths = [path for path in sys.path if Path(path) not in project_paths]
     sys.path, sys.argv = [str(Path(argv[0]).parent), *library_paths], argv
     sys.orig_argv = [sys.executable, *argv]

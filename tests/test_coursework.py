@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 import soundfile as sf
-from conftest import ROOT, SAMPLE_RATE, edit, make_tau, read_scores, read_weights
+from conftest import CHECKOUT, SAMPLE_RATE, edit, make_tau, read_scores, read_weights
 from launcher import launch
 
 
@@ -63,8 +63,8 @@ def write_recipe_inputs():
 def test_recipes_work_and_never_retrain_the_baseline(fork, monkeypatch):
     monkeypatch.chdir(fork)
     write_recipe_inputs()
-    edit(Path("train.py"), "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 1")  # for speed
-    page = (ROOT / "docs/coursework.md").read_text("utf-8")
+    edit(Path("train.py"), "BATCH_NORM_BATCHES = 4", "BATCH_NORM_BATCHES = 1")  # for speed
+    page = (CHECKOUT / "docs/coursework.md").read_text("utf-8")
     for language, block in re.findall(r"(?s)```(diff|bash|python)\n(.*?)```", page):
         assert not re.search("support|--keep|--overwrite", block)
         if language == "diff":

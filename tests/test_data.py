@@ -38,12 +38,12 @@ def rewrite(path, transform):
 
 
 @pytest.fixture
-def fit_dataset(fast_fork):
+def fit_dataset():
     """A function that trains for one epoch, and returns the run's dataset record and arrays."""
 
     def fit_and_read(dataset="toy", *options):
         shutil.rmtree("runs", ignore_errors=True)
-        fit("1", "--epochs=1", *options, dataset=dataset, root=fast_fork)
+        fit("1", "--epochs=1", *options, dataset=dataset)
         return read_record(find_run("1"))["dataset"], read_arrays(find_run("1"))
 
     return fit_and_read

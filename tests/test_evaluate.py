@@ -62,7 +62,7 @@ def split_cells(line):
 
 
 def test_table_two_on_both_tau_sets_with_two_seeds(fork, make_run):
-    edit(fork / "train.py", "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 1")  # for speed
+    edit(fork / "train.py", "BATCH_NORM_BATCHES = 4", "BATCH_NORM_BATCHES = 1")  # for speed
     mark_official(fork, "device", read_fold(make_tau(DEVICE_DIRECTORY, 2, seconds=10)))
     mark_official(fork, "city", make_city())
     device, city = (train_template("5", dataset, root=fork) for dataset in ("device", "city"))
@@ -166,7 +166,7 @@ def test_row_is_named_from_its_own_settings(make_run):
 
 def test_published_metrics_need_the_official_clips_and_the_papers_row(fork, make_run):
     rows = read_fold(make_tau(DEVICE_DIRECTORY, 2, seconds=10))
-    edit(fork / "train.py", "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 1")  # for speed
+    edit(fork / "train.py", "BATCH_NORM_BATCHES = 4", "BATCH_NORM_BATCHES = 1")  # for speed
     make_run("1", [], train_template("1", "device", root=fork))
     mark_official(fork, "device", rows)
     edit(fork / "systems.py", '"5": Settings("sdbd", 201', '"5": Settings("sdbd", 201, epochs=3')

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import (
-    ROOT,
+    CHECKOUT,
     edit,
     edit_rce_loss,
     find_run,
@@ -31,7 +31,7 @@ TEST_CLIP = "toy/audio/high-lyon-1000-0-a.wav"
 
 def copy_format(version):
     """Copy a finished seed 0, a seed 1 with a checkpoint after epoch 20, and their cache."""
-    shutil.copytree(ROOT / f"tests/format{version}", ".", dirs_exist_ok=True)
+    shutil.copytree(CHECKOUT / f"tests/format{version}", ".", dirs_exist_ok=True)
 
 
 def assert_predicts_stored_scores(run_directory):
@@ -43,18 +43,18 @@ def assert_predicts_stored_scores(run_directory):
 
 def test_format_1_opens_and_can_be_kept(toy):
     directory = Path("runs/toy/34_epochs=60_lr=0.01_width=0.03_seed=0")
-    shutil.copytree(ROOT / "tests/format1", directory)
+    shutil.copytree(CHECKOUT / "tests/format1", directory)
     assert [(row["seen"], row["stale"]) for row in read_table("--system=34")] == [("100.00", "yes")]
     assert "model.pt" in assert_predicts_stored_scores(directory).stderr  # it has no fingerprint
     fit("34", "--epochs=60", "--width=0.03", "--keep")
     assert [(row["seen"], row["stale"]) for row in read_table()] == [("100.00", "no")]
-    assert read_record(directory) == read_record(ROOT / "tests/format1")
+    assert read_record(directory) == read_record(CHECKOUT / "tests/format1")
 
 
 def test_format_1_checkpoint_resumes_with_keep(toy):
     fit("34", "--epochs=9", "--runs=uninterrupted")
     interrupt_fit(5, "34", "--epochs=9")
-    directory, example = find_run(), read_record(ROOT / "tests/format1")
+    directory, example = find_run(), read_record(CHECKOUT / "tests/format1")
     new = torch.load(directory / "checkpoint.pt", weights_only=True)
     old = {"format": 1, "system": "34", "code": example["code"], "history": new["history"]}
     for section in "settings", "dataset":
@@ -88,9 +88,10 @@ def test_keep_accepts_a_stored_run_checkpoint_and_cache(version):
     if version == 2:
         fit("34", *STORED_OPTIONS, "--seed=1", dataset="/data/toy", error="--keep")
     for seed, expected in (0, "is finished"), (1, "resuming after epoch 20"):
-        result = fit("34", *STORED_OPTIONS, f"--seed={seed}", "--keep", dataset="/data/toy")
+        options = [*STORED_OPTIONS, f"--seed={seed}", "--keep"]
+        result = fit("34", *options, dataset="/data/toy", root=CHECKOUT)
         assert expected in result.stderr
-    assert [(row["seeds"], row["stale"]) for row in read_table()] == [("2", "no")]
+    assert [(row["seeds"], row["stale"]) for row in read_table(root=CHECKOUT)] == [("2", "no")]
     with np.load("scores_once_resumed.npz") as expected:  # by that release, on another host
         assert_allclose(read_scores(INTERRUPTED_RUN), expected["scores"], atol=0.02)
     assert "epoch   2" in fit("5", dataset="/data/toy").stderr  # the cache needs no second --keep

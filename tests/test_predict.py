@@ -90,12 +90,12 @@ def test_newer_or_damaged_model_is_refused(trained):
         predict.load(path, device="cpu")
 
 
-def test_four_submissions(fast_fork):
+def test_four_submissions():
     make_tau(Path("toy"), 2, seconds=0.3)
     Path("eval/audio").mkdir(parents=True)
     for index in 0, 2, 10:
         sf.write(f"eval/audio/{index}.wav", make_wave("low", 50 + index, 0.3), SAMPLE_RATE)
-    run("tools/submit.py", "eval", "--name=Doe_MIT", "--dataset=toy", *TINY, root=fast_fork)
+    run("tools/submit.py", "eval", "--name=Doe_MIT", "--dataset=toy", *TINY)
     directories = sorted(Path("runs/toy").glob("*seed*"))
     assert len(directories) == 9 and all("all_clips" in path.name for path in directories)
     single = [path for path in directories if "alpha=0.75" in path.name]

@@ -59,7 +59,7 @@ def test_run_with_dropout_and_averaged_weights_resumes_exactly(toy, fork):
         ("OneCycleLR(optimizer, 0.01, 17)", "fp16"),
     ],
 )
-def test_any_scheduler_resumes_exactly(fast_fork, scheduler, precision):
+def test_any_scheduler_resumes_exactly(scheduler, precision):
     make_tau(Path("toy"), 4, seconds=0.3)
     setup = f"""
 import numpy
@@ -67,7 +67,7 @@ from torch.optim import lr_scheduler
 lr_scheduler.LambdaLR = lambda optimizer, _: lr_scheduler.{scheduler}
 """
     options = ["--batch-size=2", "--width=0.02", f"--precision={precision}"]
-    assert_resumes_exactly("34", *options, root=fast_fork, setup=setup)
+    assert_resumes_exactly("34", *options, setup=setup)
     assert len({epoch["lr"] for epoch in read_record(find_run())["history"]}) > 1
 
 

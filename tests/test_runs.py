@@ -224,16 +224,16 @@ def test_train_py_trains_again_and_the_newest_run_counts(trained):
     assert_array_equal(read_scores(SECOND_RUN), read_scores(FIRST_RUN))
 
 
-def test_resuming_on_the_second_tau_set_does_not_repeat_the_first(fast_fork):
+def test_resuming_on_the_second_tau_set_does_not_repeat_the_first():
     make_tau(DEVICE_DIRECTORY, 2, seconds=10)
     make_city()
     command = ["train.py", "--system=1", *TINY, "--width=0.02", "--save-every=0"]
-    run(*command, "--dataset=device", root=fast_fork)
-    interrupt_fit(1, "1", "--width=0.02", dataset="city", root=fast_fork)
-    stderr = run(*command, root=fast_fork).stderr
+    run(*command, "--dataset=device")
+    interrupt_fit(1, "1", "--width=0.02", dataset="city")
+    stderr = run(*command).stderr
     assert "is finished" in stderr and "resuming after epoch 1" in stderr
     assert len(list(Path("runs").glob("*/*"))) == 2
-    assert run(*command, root=fast_fork).stderr.count("seems to be equal") == 2
+    assert run(*command).stderr.count("seems to be equal") == 2
 
 
 def test_notebook_has_its_own_row_even_if_it_runs_train_py(toy):

@@ -19,7 +19,7 @@ from conftest import (
 def select_clips(fork, expression):
     """Add the setting `part`, under which `expression` gives the training clips."""
     add_setting(fork, "part: bool = False")
-    edit(fork / "train.py", "BATCH_NORM_BATCHES = 20", "BATCH_NORM_BATCHES = 1")  # for speed
+    edit(fork / "train.py", "BATCH_NORM_BATCHES = 4", "BATCH_NORM_BATCHES = 1")  # for speed
     insert_before(
         fork / "data.py", "return train + [", f"if settings.part:\n    train = {expression}"
     )

@@ -37,14 +37,14 @@ from train import get_lr_factor
 
 
 @pytest.fixture(scope="module")
-def fit_small(tmp_path_factory, fast_fork):
+def fit_small(tmp_path_factory):
     """A function that trains on four short clips with a shared cache, and returns the run."""
     dataset = make_tau(tmp_path_factory.mktemp("small") / "toy", 4, seconds=0.3)
 
     def fit_and_find(system, *options):
         runs_directory = tmp_path_factory.mktemp("runs")
         directories = [f"--cache={dataset.parent / 'cache'}", f"--runs={runs_directory}"]
-        fit(system, "--no-table", *directories, *options, dataset=dataset, root=fast_fork)
+        fit(system, "--no-table", *directories, *options, dataset=dataset)
         return find_run(system, runs_directory)
 
     return fit_and_find
@@ -145,9 +145,9 @@ def test_cosine_schedule_warms_up_for_twenty_steps_and_ends_at_zero():
     assert_allclose(np.array(factors)[[0, 19, 20, 70, 120]], [0.15, 3, 3, 1.5, 0], atol=1e-12)
 
 
-def test_101_segments_train_and_every_test_clip_is_scored(fast_fork):
+def test_101_segments_train_and_every_test_clip_is_scored():
     make_tau(Path("toy"), 101, seconds=0.2)
-    stderr = fit("1", root=fast_fork).stderr
+    stderr = fit("1").stderr
     assert read_scores(find_run("1")).shape == (8, 2)
     assert "101 training clips, 8 test clips, 2 classes" in stderr
     assert "\nepoch   2" in stderr and "%|" not in stderr  # no progress bar without a terminal
@@ -230,10 +230,10 @@ def test_non_finite_loss_stops_and_keeps_the_last_finite_checkpoint(toy):
     assert all(tensor.isfinite().all() for tensor in checkpoint["state"]["model"].values())
 
 
-def test_validation_never_depends_on_a_test_clip(fast_fork):
+def test_validation_never_depends_on_a_test_clip():
     toy = make_tau(Path("toy"), 20, seconds=0.3)
-    fit("34", root=fast_fork)
-    result = fit("34", "--validate", root=fast_fork)
+    fit("34")
+    result = fit("34", "--validate")
     assert result.stdout.startswith("Validation") and "extracting" not in result.stderr
     assert "16 training clips, 4 validation clips" in result.stderr
     assert result.stderr.count("  accuracy ") == 2
@@ -243,9 +243,9 @@ def test_validation_never_depends_on_a_test_clip(fast_fork):
 
     for index, path in enumerate(list_clips(toy, "test")):
         sf.write(path, make_wave("low", 50 + index) * 9, SAMPLE_RATE)
-    assert is_reused("34", "--validate", root=fast_fork)
+    assert is_reused("34", "--validate")
     shutil.rmtree(directory)
-    fit("34", "--validate", root=fast_fork)
+    fit("34", "--validate")
     assert_array_equal(read_scores(directory), scores)
 
 
@@ -296,4 +296,4 @@ def test_short_run_leaves_frozen_batch_norm_unchanged(toy, fork, variant):
     assert stderr.count("recomputed the statistics of 4 BN layers") == 1
     weights = read_weights(find_run())
     assert not weights["convolutions.0.norm.running_mean"].any()
-    assert weights["classifier.1.num_batches_tracked"] == train.BATCH_NORM_BATCHES
+    assert weights["classifier.1.num_batches_tracked"] == 4

@@ -174,10 +174,10 @@ def root(tmp_path_factory):
 
 
 @pytest.mark.parametrize("system", RECIPES)
-def test_run_equals_the_reference_implementation(root, system, fast_fork):
+def test_run_equals_the_reference_implementation(root, system):
     seed = [0, 7][list(RECIPES).index(system) % 2]
     options = f"--width=0.125 --epochs={EPOCHS} --batch-size={BATCH_SIZE} --lr={LR} --seed={seed}"
-    fit(system, *options.split(), "--precision=fp32", dataset=root, root=fast_fork)
+    fit(system, *options.split(), "--precision=fp32", dataset=root)
     losses, scores = train_reference(root, seed, **RECIPES[system])
     history = read_record(find_run(system))["history"]
     assert_allclose([[entry["loss"], entry["aux_loss"]] for entry in history], losses, atol=2e-3)
@@ -206,9 +206,9 @@ def log_mel_at_48_khz(path):
     return level.clip(level.max() - 80)
 
 
-def test_city_trains_at_48_khz_on_its_own_split(fast_fork):
+def test_city_trains_at_48_khz_on_its_own_split():
     make_city()
-    fit("1", dataset="city", root=fast_fork)
+    fit("1", dataset="city")
     trained = [path for n in (2, 4, 12, 14) for path in CITY_DIRECTORY.glob(f"audio/*-lyon-{n}-*")]
     expected = np.mean([log_mel_at_48_khz(path) for path in trained], axis=(0, 2))
     assert_allclose(read_weights(find_run("1"))["mean"][0, :, 0], expected, atol=0.01)
