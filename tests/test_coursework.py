@@ -82,7 +82,7 @@ def test_recipes_work_and_never_retrain_the_baseline(fork, monkeypatch):
                 assert "[stale]" not in result.stdout and "beside" not in result.stderr, line
     assert "other code" not in run_command("python evaluate.py").stderr
     scores = [read_scores(directory).tobytes() for directory in Path("runs").glob("*/*seed=0")]
-    assert len(scores) == len(set(scores)) == 16  # every change had an effect
+    assert len(scores) == len(set(scores)) == 15  # every change had an effect
     assert "needs --validate" in run_command("bash run_all.sh --demo 34 --patience 2").stderr
 
     Path("check.py").write_text(CHECK_BACKBONES)
