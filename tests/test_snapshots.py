@@ -111,14 +111,14 @@ def test_importing_predict_installs_no_audit_hook():
 
 @posix
 def test_only_the_inputs_of_training_are_recorded(toy, fork, monkeypatch, tmp_path_factory):
-    Path("shared").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    Path("linked").symlink_to(tmp_path_factory.mktemp("elsewhere"))
     Path("site/extra-1.0.dist-info").mkdir(parents=True)
     Path("kernels").mkdir()
-    for name in ".env log.json table.csv kernels/a.json site/extra.py shared/teacher.pt".split():
+    for name in ".env log.json table.csv kernels/a.json site/extra.py linked/teacher.pt".split():
         Path(name).write_text("0")
     monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
     code = """import os, extra
-for name in ".env log.json table.csv kernels/a.json shared/teacher.pt".split():
+for name in ".env log.json table.csv kernels/a.json linked/teacher.pt".split():
     open(name).read()
 open("log.json", "w").write(str(settings.seed + 1))
 open("table.tmp", "w").write(str(settings.seed + 1))
@@ -127,5 +127,5 @@ os.replace("table.tmp", "table.csv")"""
     fit("1", "--save-every=0", root=fork, setup="import sys; sys.path.append('site')")
     index = json.loads((find_run("1") / "source/files.json").read_text())
     outside = [name for name in [*index["files"], *index["checksums"]] if name.startswith("..")]
-    assert outside == ["../shared/teacher.pt"]
+    assert outside == ["../linked/teacher.pt"]
     assert not list(find_run("1").rglob(".*"))
