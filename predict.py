@@ -121,7 +121,7 @@ def score_chunks(members: list[Model], blocks: Iterable[Block]) -> list[Chunk]:
     chunks = []
     for samples, sample_rate in members[0].split_chunks(blocks):
         members[0].check_sample_rate(sample_rate)
-        segments = {}
+        segments = {}  # models with the same feature share its extraction
         scores = []
         for model in members:
             if model.feature not in segments:

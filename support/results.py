@@ -83,7 +83,7 @@ class Result:
 
 def build_result(runs: list[Run], stale_reason: str = "", source_label: str = "") -> Result:
     run = runs[0]
-    names = runs[0].record["changes"]
+    names = run.record["changes"]
     # Only a current run is known to agree with the defaults of settings that are newer than it.
     settings = run.settings if stale_reason or source_label else run.key.settings
     overrides = [f"{name}={run.settings[name]}" for name in names]

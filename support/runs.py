@@ -43,26 +43,26 @@ EPOCH_FIELDS = {"epoch", "lr", "loss", "aux_loss", "seconds"}
 def describe_dataset(dataset: Dataset, settings: Settings) -> Record:
     """Return a record's "dataset" entry. Runs on subsets of one dataset share its base digest."""
     base = dataset.select_clips(Settings(validate=settings.validate, all_clips=settings.all_clips))
-    if dataset.select_clips(settings).clips != dataset.select_clips(settings).clips:
+    subset = dataset.select_clips(settings)
+    if subset.clips != dataset.select_clips(settings).clips:
         raise UserError("select_run_clips is not repeatable; seed its generator with settings.seed")
-    dataset = dataset.select_clips(settings)
-    train = dataset.get_split("train")
-    file_rates = {dataset.audio_info[clip.name].sample_rate for clip in train}
-    max_sample_count = max(info.sample_count for info in dataset.audio_info.values())
-    official_digests = datasets.OFFICIAL_DIGESTS.get(dataset.name, ())
+    train = subset.get_split("train")
+    file_rates = {subset.audio_info[clip.name].sample_rate for clip in train}
+    max_sample_count = max(info.sample_count for info in subset.audio_info.values())
+    official_digests = datasets.OFFICIAL_DIGESTS.get(subset.name, ())
     return {
-        "name": dataset.name,
-        "root": str(dataset.path),
-        "typed": dataset.argument,
-        "digest": dataset.digest,
+        "name": subset.name,
+        "root": str(subset.path),
+        "typed": subset.argument,
+        "digest": subset.digest,
         "base_digest": base.digest,
-        "official": datasets.hash_clips(dataset.clips) in official_digests,
-        "classes": dataset.classes,
-        "shift": dataset.domain_field,
-        "domains": sorted(set(dataset.get_domains("train"))),
-        "rate": dataset.sample_rate,
+        "official": datasets.hash_clips(subset.clips) in official_digests,
+        "classes": subset.classes,
+        "shift": subset.domain_field,
+        "domains": sorted(set(subset.get_domains("train"))),
+        "rate": subset.sample_rate,
         "file_rates": [min(file_rates), max(file_rates)] if all(file_rates) else None,
-        "clip_frames": features.count_frames(max_sample_count, dataset.sample_rate),
+        "clip_frames": features.count_frames(max_sample_count, subset.sample_rate),
         "train_clips": len(train),
     }
 

@@ -97,7 +97,7 @@ def get_project_name(file: str) -> str:
 
 
 def is_compared(name: str) -> bool:
-    """Snapshots of format 4 list more files than are compared now, dot files among them."""
+    """Return whether the file counts as code. Format 4 also stored others, such as dot files."""
     return name not in UNCOMPARED_FILES and not os.path.basename(name).startswith(".")
 
 
@@ -172,8 +172,11 @@ def read_entry_version(name: str, version: tuple[int, ...]) -> str:
 def get_script_name() -> str:
     """Return "train.py" only for `python train.py` and `python -m train`, and otherwise the name
     of the user's script, or "notebook". %run and runpy replace __main__, but not orig_argv."""
-    pairs = pairwise(sys.orig_argv)
-    program = next((b for a, b in pairs if not b.startswith("-") and a not in ("-W", "-X")), "")
+    program = ""  # the interpreter's first argument that is neither an option nor its value
+    for previous, argument in pairwise(sys.orig_argv):
+        if not argument.startswith("-") and previous not in ("-W", "-X"):
+            program = argument
+            break
     main_file = getattr(sys.modules["__main__"], "__file__", None) or ""
     if Path(main_file).resolve() == ROOT / "train.py" and Path(program).stem == "train":
         return "train.py"
